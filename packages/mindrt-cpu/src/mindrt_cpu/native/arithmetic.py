@@ -1,0 +1,153 @@
+"""Each elementwise operator and reduction as instructions on generated values."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator as python
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mindrt import operators
+from mindrt.ir import Operator
+from mindrt_cpu.native.codegen import (
+    UINT64,
+    Kind,
+    Type,
+    Value,
+    alike,
+    elementary,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from mindrt_cpu.native.codegen.storage import decode, encode
+
+
+def rounded(value: Value, element: Type) -> Value:
+    """`value` as an `element` would hold it. This makes fused steps on 16-bit floats agree with separate ones."""
+    value = value.to(element.computed)
+    return value if element.computed == element else decode(encode(value, element), element)
+
+
+def _safe_divisor(divisor: Value) -> Value:
+    """1 in place of the divisors that can trap: 0, and -1 because of the least integer."""
+    traps = divisor.equals(0) | divisor.equals(-1) if divisor.type.kind is Kind.SIGNED else divisor.equals(0)
+    return select(traps, 1, divisor)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.type.is_float:
+        return a / b
+    divisor = _safe_divisor(b)
+    return select(b.equals(divisor), a / divisor, a * b)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    return elementary.from_library("fmod", a, b) if a.type.is_float else a.remainder(_safe_divisor(b))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = _fmod(a, b)
+    rest = select(rest.differs(0) & (rest < 0).differs(b < 0), rest + b, rest)
+    return intrinsic("copysign", rest, b) if a.type.is_float else rest
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.type.is_float:
+        return elementary.from_library("pow", base, exponent)
+    k, (base, exponent) = base.code, alike(base, exponent)
+    result, square, bits = k.variable(base.like(1)), k.variable(base), k.variable(exponent)
+    with k.loop(0, base.type.bits):
+        result.set(select((bits & 1).equals(1), result * square, result))
+        square.set(square * square)
+        bits.set(bits >> 1)
+    return select((exponent < 0) & abs(base).differs(1), 0, result)
+
+
+def _shift_left(a: Value, count: Value) -> Value:
+    return select(count.to(UINT64) < a.type.bits, a << count, 0)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    return select(count.to(UINT64) < a.type.bits, a >> count, a >> (a.type.bits - 1) >> 1)
+
+
+def _sign(x: Value) -> Value:
+    return select(x > 0, 1, select(x < 0, -1, x))
+
+
+def _passing_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: select(b.differs(b), b, extreme(a, b))
+
+
+def _gelu(x: Value, *, approximate: bool) -> Value:
+    if approximate:
+        gate = elementary.tanh(x * multiply_add(x * x, 0.044715, 1) * math.sqrt(2 / math.pi))
+    else:
+        gate = elementary.erf(x * math.sqrt(0.5))
+    return x * multiply_add(gate, 0.5, 0.5)
+
+
+_IN_THE_C_LIBRARY = (
+    *(operators.sin, operators.cos, operators.tan, operators.asin, operators.acos, operators.atan, operators.atan2),
+    *(operators.sinh, operators.cosh, operators.asinh, operators.acosh, operators.atanh, operators.expm1),
+)
+
+ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
+    **{it: functools.partial(elementary.from_library, it.name) for it in _IN_THE_C_LIBRARY},
+    operators.negative: python.neg,
+    operators.absolute: abs,
+    operators.sign: _sign,
+    operators.floor: functools.partial(intrinsic, "floor"),
+    operators.ceil: functools.partial(intrinsic, "ceil"),
+    operators.rint: functools.partial(intrinsic, "rint"),
+    operators.sqrt: functools.partial(intrinsic, "sqrt"),
+    operators.exp: elementary.exp,
+    operators.log: elementary.log,
+    operators.log1p: elementary.log1p,
+    operators.erf: elementary.erf,
+    operators.tanh: elementary.tanh,
+    operators.sigmoid: elementary.sigmoid,
+    operators.gelu: _gelu,
+    operators.add: python.add,
+    operators.subtract: python.sub,
+    operators.multiply: python.mul,
+    operators.divide: _divide,
+    operators.remainder: _remainder,
+    operators.fmod: _fmod,
+    operators.power: _power,
+    operators.maximum: _passing_nan(maximum),
+    operators.minimum: _passing_nan(minimum),
+    operators.equal: Value.equals,
+    operators.less: python.lt,
+    operators.less_equal: python.le,
+    operators.logical_not: python.invert,
+    operators.logical_and: python.and_,
+    operators.logical_or: python.or_,
+    operators.bitwise_and: python.and_,
+    operators.bitwise_or: python.or_,
+    operators.bitwise_xor: python.xor,
+    operators.shift_left: _shift_left,
+    operators.shift_right: _shift_right,
+    operators.where: select,
+    # Every step's result is brought to the step's type, which is all that these two do.
+    operators.convert: lambda x, dtype: x,
+    operators.relayout: lambda x: x,
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    combine: Callable[[Value, Value], Value]
+    identity: Callable[[Type], float]
+
+
+REDUCTIONS = {
+    operators.reduce_sum: Reduction(python.add, lambda _: 0),
+    operators.reduce_product: Reduction(python.mul, lambda _: 1),
+    operators.reduce_max: Reduction(_passing_nan(maximum), lambda type: type.limits[0]),
+    operators.reduce_min: Reduction(_passing_nan(minimum), lambda type: type.limits[1]),
+}

@@ -1,0 +1,200 @@
+"""Attention as one kernel, in memory that does not grow with the number of keys.
+
+It works transposed, with one query in each lane of a panel: scores are `keys @ queries.T`, and results
+`values.T @ weights`. So keys and values are left operands, which the tile reads where they lie; the scores come out as
+the panel that the second product needs; and softmax runs down the lanes without ever combining them.
+
+The query heads that share a head of keys also share the lanes, so one token's step reads each key once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mindrt.ir import Dim
+from mindrt_cpu.native.codegen import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    Pointer,
+    Value,
+    ceil_divide,
+    clamp,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from mindrt_cpu.native.codegen.elementary import exp_of_negative
+from mindrt_cpu.native.panels import copy_rows, gather_panel
+from mindrt_cpu.native.product import Epilogue
+from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.tile import Rows, multiply_panel
+
+LARGEST_HEAD = 1024
+"""The most elements in a query, key or value, so that a block of each fits the scratch."""
+_BLOCK_KEYS = 132
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The operator `attention`, on views `[batch, heads, length, size]`. The mask's is `[batch, heads, queries, keys]`."""
+
+    batch: Dim
+    heads: Dim
+    key_heads: Dim
+    queries: Dim
+    keys: Dim
+    size: int
+    value_size: int
+    query: View
+    key: View
+    value: View
+    mask: View | None
+    scale: float
+    causal_offset: Dim | None
+    zero_masked_rows: bool
+    epilogue: Epilogue
+
+    def emit(self, k: KernelCode) -> None:
+        width, group = k.target.panel_width, k.size(self.heads) // k.size(self.key_heads)
+        total_lanes = k.size(self.queries) * group
+        batch, key_head, panel = k.split(k.size(self.batch), k.size(self.key_heads), ceil_divide(total_lanes, width))
+        lanes = _Lanes(k, batch, key_head, group, panel * width, minimum(total_lanes - panel * width, width))
+
+        queries = k.scratch(FLOAT32, self.size * width)
+        lanes.gather(queries, self.query, k.index(0), k.index(self.size))
+        scores, results = k.scratch(FLOAT32, _BLOCK_KEYS * width), k.scratch(FLOAT32, self.value_size * width)
+        softmax = _RunningSoftmax(k, scores, results, self.value_size)
+        with k.blocks(0, self._visible_keys(k, lanes.query(lanes.count - 1)), _BLOCK_KEYS) as (first, count):
+            multiply_panel(scores, self._rows(k, self.key, self.size, lanes, first, count), queries, count, self.size)
+            softmax.add(count, self._finish_scores(k, scores, lanes, first, count))
+            values = self._rows(k, self.value, self.value_size, lanes, first, count)
+            transposed = Rows(values.start, values.depth_stride, values.row_stride)
+            multiply_panel(results, transposed, scores, self.value_size, count, accumulate=1)
+        # Without any key the formula's sum is empty, and so zero.
+        softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
+        self._deliver(k, results, lanes)
+
+    def _visible_keys(self, k: KernelCode, query: Value) -> Value:
+        keys = k.size(self.keys)
+        return keys if self.causal_offset is None else clamp(query + k.size(self.causal_offset) + 1, 0, keys)
+
+    @staticmethod
+    def _rows(k: KernelCode, view: View, size: int, lanes: _Lanes, first: Value, count: Value) -> Rows:
+        rows = Rows(view.at(k, lanes.batch, lanes.key_head, first), *map(k.stride, view.strides[2:]))
+        if view.element == FLOAT32:
+            return rows
+        pitch = size + -size % k.target.lanes
+        return copy_rows(k.scratch(FLOAT32, _BLOCK_KEYS * pitch), pitch, rows, count, size)
+
+    def _finish_scores(self, k: KernelCode, scores: Pointer, lanes: _Lanes, first: Value, count: Value) -> Value:
+        """Scale and mask a block of scores in place, and give each lane's greatest."""
+        width = k.target.panel_width
+        peak = k.variable(k.constant(-math.inf, FLOAT32.times(width)))
+        if self.causal_offset is not None:
+            visible = k.stack(INT32, width)
+            with k.loop(0, width) as lane:
+                visible[lane] = clamp(self._visible_keys(k, lanes.query(lane)) - first, 0, count).to(INT32)
+
+        def sweep(mask_of: Callable[[Value], Value] | None) -> None:
+            with k.loop(0, count) as key:
+                score = (scores + key * width).load(width)
+                if mask_of is None:
+                    score *= self.scale
+                elif self.mask and self.mask.element == BOOL:
+                    score = select(mask_of(key).to(BOOL), score * self.scale, -math.inf)
+                else:
+                    score = multiply_add(score, self.scale, mask_of(key))
+                if self.causal_offset is not None:
+                    score = select(visible.load(width) > key.to(INT32), score, -math.inf)
+                (scores + key * width).store(score)
+                peak.set(maximum(peak, score))
+
+        if (mask := self.mask) is None:
+            sweep(None)
+            return peak.get()
+        _, by_head, by_query, by_key = map(k.size, mask.strides)
+        with k.when(
+            (by_head.equals(0) | lanes.group.equals(1)) & (by_query.equals(0) | k.size(self.queries).equals(1))
+        ):
+            shared = mask.at(k, lanes.batch, lanes.head(k.index(0)), 0, first)
+            sweep(lambda key: shared[key * by_key])
+        with k.otherwise():
+            panel = k.scratch(FLOAT32, _BLOCK_KEYS * width)
+            lanes.gather(panel, mask, first, count)
+            sweep(lambda key: (panel + key * width).load(width))
+        return peak.get()
+
+    def _deliver(self, k: KernelCode, results: Pointer, lanes: _Lanes) -> None:
+        """Turn the results back into one row for each query, a square at a time."""
+        width = k.target.panel_width
+        square = k.scratch(FLOAT32, width * width)
+        with k.blocks(0, k.index(self.value_size), width) as (first, count):
+            gather_panel(square, results + first * width, lambda row: row * width, count, 1, width)
+            with k.loop(0, lanes.count) as lane:
+                position = (lanes.batch, lanes.head(lane), lanes.query(lane), first)
+                self.epilogue.finish(k, position, (square + lane * width).load(width), count)
+
+
+@dataclass(frozen=True, eq=False)
+class _Lanes:
+    """The queries of one chunk: `count` pairs of a query and one of a group's heads, from pair number `first`."""
+
+    k: KernelCode
+    batch: Value
+    key_head: Value
+    group: Value
+    first: Value
+    count: Value
+
+    def query(self, lane: Value) -> Value:
+        return (self.first + lane) // self.group
+
+    def head(self, lane: Value) -> Value:
+        return self.key_head * self.group + (self.first + lane) % self.group
+
+    def gather(self, panel: Pointer, view: View, start: Value, length: Value) -> None:
+        """Fill a panel with each lane's row of `view`, from element `start` on."""
+        _, by_head, by_query, along = map(self.k.stride, view.strides)
+        origin = view.at(self.k, self.batch, 0, 0, start)
+        gather_panel(
+            panel, origin, lambda j: self.head(j) * by_head + self.query(j) * by_query, self.count, along, length
+        )
+
+
+class _RunningSoftmax:
+    """Softmax over blocks of scores. Weights are relative to the greatest score so far, so `exp` cannot overflow."""
+
+    def __init__(self, k: KernelCode, scores: Pointer, results: Pointer, size: int) -> None:
+        self._k, self._scores, self._results, self._size = k, scores, results, size
+        self._width = k.target.panel_width
+        zeros = k.constant(0, FLOAT32.times(self._width))
+        self._peak, self._total = k.variable(zeros.like(-math.inf)), k.variable(zeros)
+        self._update_results(lambda _: zeros)
+
+    def add(self, count: Value, block_peak: Value) -> None:
+        """Turn `count` scores into weights, and rescale what earlier blocks summed."""
+        peak = maximum(self._peak, block_peak)
+        # While all of a lane's scores are -inf its weights are 0, and not the NaN of -inf minus -inf.
+        shift = select(peak.equals(-math.inf), 0, peak)
+        decay = exp_of_negative(self._peak - shift)
+        self._update_results(lambda sums: sums * decay)
+        self._total.set(self._total * decay)
+        self._peak.set(peak)
+        with self._k.loop(0, count) as key:
+            scores = self._scores + key * self._width
+            weights = exp_of_negative(scores.load(self._width) - shift)
+            scores.store(weights)
+            self._total += weights
+
+    def normalise(self, zero_if_hidden: Value) -> None:
+        factor = select(zero_if_hidden & self._total.equals(0), 0, 1 / self._total)
+        self._update_results(lambda sums: sums * factor)
+
+    def _update_results(self, change: Callable[[Value], Value]) -> None:
+        with self._k.loop(0, self._size) as row:
+            sums = self._results + row * self._width
+            sums.store(change(sums.load(self._width)))

@@ -1,0 +1,129 @@
+"""The loops around the tile: how a product is cut into chunks, and each chunk into blocks that stay in the cache.
+
+Matrix products and convolutions differ only in where their rows and panels come from, and in where results go.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from mindrt_cpu.native.codegen import UINT8, Index, Pointer, Value, ceil_divide, clamp, maximum, minimum, select
+from mindrt_cpu.native.program import KernelCode
+from mindrt_cpu.native.tile import Lookahead, Rows, depths_per_step, multiply_panel, sum_type
+
+BLOCK_ROWS = 72
+BLOCK_DEPTH = 768
+"""With BLOCK_ROWS, a block of the left operand fills less than half of a 512 kB level-2 cache."""
+BLOCK_COLUMNS = 384
+_STRIP_ROWS = 24
+"""Rows between two epilogues: few enough that their stores drain while the next strip is summed."""
+_LEAST_WORK = 100_000
+"""Multiply-adds that are worth handing to another thread."""
+_CHUNKS_PER_THREAD = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One chunk's part of a product."""
+
+    batch: list[Value]
+    first_row: Value
+    rows: Value
+    first_column: Value
+    columns: Value
+
+
+class Panels(Protocol):
+    """A right operand."""
+
+    def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
+        """The `count` columns from `column` on, for `length` steps from depth `start`."""
+
+    def origin(self, column: Value, start: Value) -> Pointer | None:
+        """Where that panel's reads will begin, if they are one stream. It need not exist."""
+
+
+class Results(Protocol):
+    """What becomes of finished sums."""
+
+    def prefetch(self, row: Value, column: Value) -> None: ...
+
+    def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
+        """Take the first `count` lanes of `sums`, which are a row's results from `column` on."""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedPanels:
+    """One matrix as `pack_weights` left it, with `depth` steps."""
+
+    start: Pointer
+    depth: Index
+
+    def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
+        return self.origin(column, start)
+
+    def origin(self, column: Value, start: Value) -> Pointer:
+        width = self.start.code.target.panel_width
+        return self.start + (column * self.depth + start * width) * depths_per_step(self.start.element)
+
+
+def split_product(
+    k: KernelCode, batch: Sequence[Value], rows: Value, columns: Value, depth: Value, least_panels: Index = 1
+) -> Block:
+    """Choose the chunks and give this one's block. Where rows are costly to fetch, raise `least_panels` to reuse them.
+
+    Neighbouring chunks have the same rows, and a thread takes neighbours, so the rows stay in its cache.
+    """
+    tile_rows, width = k.target.tile_rows, k.target.panel_width
+    height = ceil_divide(ceil_divide(rows, ceil_divide(rows, BLOCK_ROWS)), tile_rows) * tile_rows
+    row_blocks, panels = ceil_divide(rows, height), ceil_divide(columns, width)
+    units = row_blocks * panels
+    for extent in batch:
+        units *= extent
+    least = maximum(ceil_divide(k.index(_LEAST_WORK), height * width * maximum(depth, 16)), least_panels)
+    per_chunk = clamp(units // (k.threads * _CHUNKS_PER_THREAD), least, BLOCK_COLUMNS // width)
+    column_blocks = ceil_divide(panels, per_chunk)
+    breadth = ceil_divide(panels, column_blocks) * width
+    *position, row_block, column_block = k.split(*batch, row_blocks * (rows > 0).to(rows.type), column_blocks)
+    row, column = row_block * height, column_block * breadth
+    return Block(position, row, minimum(rows - row, height), column, minimum(columns - column, breadth))
+
+
+def multiply_block(
+    k: KernelCode, block: Block, depth: Value, left: Callable[[Value, Value], Rows], right: Panels, results: Results
+) -> None:
+    """Compute a block. `left(start, length)` gives its rows for up to BLOCK_DEPTH steps from depth `start`."""
+    width, end = k.target.panel_width, block.first_column + block.columns
+    room = k.scratch(UINT8, BLOCK_ROWS * BLOCK_COLUMNS * 4)
+    # An empty depth still takes one turn, which gives zeros.
+    with k.loop(0, maximum(depth, 1), BLOCK_DEPTH) as start:
+        length = minimum(depth - start, BLOCK_DEPTH)
+        is_last = (start + length).equals(depth)
+        rows = left(start, length)
+        with k.blocks(block.first_column, end, width) as (column, count):
+            panel = right.panel(column, count, start, length)
+            # Sums wait for the next depths in a place of their own; finished ones reuse one that is in the cache.
+            place = select(depth > BLOCK_DEPTH, (column - block.first_column) * BLOCK_ROWS, 0)
+            more_columns = column + width < end
+            upcoming = right.origin(
+                select(more_columns | is_last, column + width, block.first_column),
+                select(more_columns, start, select(is_last, 0, start + length)),
+            )
+            with k.blocks(0, block.rows, _STRIP_ROWS) as (first, height):
+                sums = room.cast(sum_type(panel.element)) + place + first * width
+                with k.when(is_last), k.loop(0, height) as row:
+                    results.prefetch(block.first_row + first + row, column)
+                lookahead = upcoming and _share_of(upcoming, block.rows, first, length)
+                multiply_panel(sums, rows.after(first), panel, height, length, accumulate=start, lookahead=lookahead)
+                with k.when(is_last), k.loop(0, height) as row:
+                    results.finish(block.first_row + first + row, column, (sums + row * width).load(width), count)
+
+
+def _share_of(upcoming: Pointer, rows: Value, first_row: Value, length: Value) -> Lookahead:
+    """Each tile fetches an equal share of the next panel, so memory is read at an even pace and never waited for."""
+    k, element = upcoming.code, upcoming.element
+    step_bytes = k.target.panel_width * depths_per_step(element) * element.itemsize
+    step = ceil_divide(k.index(step_bytes), ceil_divide(rows, k.target.tile_rows))
+    return Lookahead(upcoming.cast(UINT8) + first_row // k.target.tile_rows * step * length, step)

@@ -1,0 +1,119 @@
+"""Elementary functions on vectors: float32 to a few ulp and right for NaN and infinities, the rest by the C library.
+
+The coefficients are minimax fits of the relative error, lowest power first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from mindrt_cpu.native.codegen.types import FLOAT32, INT32
+from mindrt_cpu.native.codegen.values import Value, alike, clamp, maximum, multiply_add, select
+
+# log(2) in two parts. The first has few bits, so that its product with an exponent is exact.
+_LOG2_HIGH = 0.693359375
+_LOG2_LOW = math.log(2) - _LOG2_HIGH
+# Adding this rounds a small float32 to an integer, which is then in the sum's low bits.
+_ROUNDER = 1.5 * 2**23
+
+_EXP = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873597, 0.00138145594)
+_ERF_NUMERATOR = (1.12837915, 0.19040656, 0.052748739, 0.00376562169, 0.000284882954, 2.05008826e-06)
+_ERF_DENOMINATOR = (1.0, 0.502076161, 0.114109153, 0.0149692263, 0.00116253687, 3.80917369e-05)
+_TANH_NUMERATOR = (1.0, 0.133797216, 0.00349403874, 2.05835447e-05, 1.33191499e-08)
+_TANH_DENOMINATOR = (1.0, 0.467130368, 0.0258710894, 0.000328309944, 7.76205343e-07)
+
+
+def from_library(name: str, *operands: Value) -> Value:
+    """The C library's function `name`, called for each lane."""
+    operands = tuple(alike(*operands))
+    k, type = operands[0].code, operands[0].type
+    symbol = name + "f" if type.bits == 32 else name
+    staged = [k.stack(type.scalar, type.lanes) for _ in operands]
+    for memory, operand in zip(staged, operands, strict=True):
+        memory.store(operand)
+    with k.loop(0, type.lanes) as lane:
+        staged[0][lane] = k.call_symbol(symbol, type.scalar, *(memory[lane] for memory in staged))
+    return staged[0].load(type.lanes)
+
+
+def exp(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("exp", x)
+    mantissa, exponent = _split_exp(clamp(x, -104.0, 89.0))
+    # Two factors reach the subnormals and infinity, which one power of two cannot.
+    half = exponent >> 1
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """A cheaper `exp` for softmax: `x` is float32 and not positive, and results below 1e-37 become 0."""
+    mantissa, exponent = _split_exp(maximum(x, -88.0))
+    return mantissa * _power_of_two(exponent)
+
+
+def log(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("log", x)
+    subnormal = x < 2.0**-126
+    bits = select(subnormal, x * 2.0**23, x).view(INT32)
+    # x is m * 2**exponent with m between sqrt(1/2), whose bits these are, and sqrt(2).
+    exponent = (bits - 0x3F3504F3) >> 23
+    m = (bits - (exponent << 23)).view(FLOAT32)
+    ratio = (m - 1) / (m + 1)
+    log_m = ratio * _polynomial(ratio * ratio, (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    count = exponent.to(FLOAT32) - subnormal.to(FLOAT32) * 23
+    result = multiply_add(count, _LOG2_HIGH, multiply_add(count, _LOG2_LOW, log_m))
+    exceptional = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, exceptional)
+
+
+def log1p(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("log1p", x)
+    # The quotient makes up for the bits of x that the sum lost.
+    total = x + 1
+    return select(total.equals(1) | x.equals(math.inf), x, log(total) * (x / (total - 1)))
+
+
+def erf(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("erf", x)
+    return _saturating(x, 3.92, _ERF_NUMERATOR, _ERF_DENOMINATOR)
+
+
+def tanh(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("tanh", x)
+    return _saturating(x, 9.02, _TANH_NUMERATOR, _TANH_DENOMINATOR)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (exp(-x) + 1)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+def _saturating(x: Value, reach: float, numerator: Sequence[float], denominator: Sequence[float]) -> Value:
+    """An odd rational function that is exactly 1 from `reach` on, and never more."""
+    square = x * x
+    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    return clamp(select(square >= reach * reach, x, ratio), -1.0, 1.0)
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """`exp(x)` as a mantissa near 1 and an exponent of two."""
+    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    count = rounded - _ROUNDER
+    rest = multiply_add(count, -_LOG2_LOW, multiply_add(count, -_LOG2_HIGH, x))
+    return _polynomial(rest, _EXP), rounded.view(INT32) - x.like(_ROUNDER).view(INT32)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """For an exponent from -126 to 127. That of -127 gives 0."""
+    return ((exponent + 127) << 23).view(FLOAT32)

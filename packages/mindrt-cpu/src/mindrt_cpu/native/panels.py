@@ -1,0 +1,126 @@
+"""Brings operands into the form that the tile reads: weights once at load, and other tensors block by block."""
+
+from __future__ import annotations
+
+import mmap
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindrt.ir import Array, DType, dtypes
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, INT64, TYPES, Code, Index, Pointer, Type, Value, minimum
+from mindrt_cpu.native.program import Held
+from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.tile import Rows, depths_per_step
+
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 16 << 20
+_ELEMENTS_AT_A_TIME = 1 << 18
+"""Weights are examined in pieces, so that loading needs no second copy of them."""
+
+
+def pack_weights(matrices: Array, target: Target) -> Held:
+    """Matrices `[..., depth, columns]` as panels `[..., panel, depth, width]`, padded with zeros.
+
+    Floats are kept in 16 bits if that changes none of them. Integers must fit int16.
+    """
+    dtype = _narrowest(matrices)
+    element, width = TYPES[dtype.name], target.panel_width
+    paired = depths_per_step(element)
+    *batch, depth, columns = matrices.shape
+    packed = allocate_weights((*batch, -(-columns // width), -(-depth // paired), width, paired), dtype)
+    for panel, first in enumerate(range(0, columns, width)):
+        for part in range(paired):
+            piece = matrices[..., part::paired, first : first + width]
+            packed[..., panel, : piece.shape[-2], : piece.shape[-1], part] = piece
+    return Held(packed, element)
+
+
+def _narrowest(weights: Array) -> DType:
+    if weights.dtype in dtypes.HALVES:
+        return weights.dtype
+    candidates = (dtypes.INT8, dtypes.INT16) if weights.dtype in dtypes.INTEGERS else (dtypes.BFLOAT16, dtypes.FLOAT16)
+
+    def holds(dtype: DType) -> bool:
+        pieces = np.nditer(weights, ("external_loop", "buffered", "zerosize_ok"), buffersize=_ELEMENTS_AT_A_TIME)
+        with np.errstate(all="ignore"):
+            return all(np.array_equal(np.asarray(piece, dtype).astype(weights.dtype), piece) for piece in pieces)
+
+    return next(filter(holds, candidates), dtypes.FLOAT32)
+
+
+_spare: deque[Array] = deque(maxlen=1)
+"""The unused end of the latest slab. A deque, because taking from it is atomic."""
+
+
+def allocate_weights(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros on huge pages, which spare a stream of weights its TLB misses. Small arrays share their pages."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    room = np.empty(0, np.uint8)
+    with suppress(IndexError):
+        room = _spare.pop()
+    if room.size < size:
+        pages = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # Only Linux has them, and only if it was built so.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        room = np.frombuffer(pages, np.uint8)
+        room = room[-room.ctypes.data % _HUGE_PAGE :]
+    if size <= _SLAB_BYTES:
+        _spare.append(room[size + -size % CACHE_LINE :])
+    return room[:size].view(dtype).reshape(shape)
+
+
+def copy_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
+    """`source` as dense float32 rows, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
+    k = staged.code
+    with k.loop(0, rows) as row, k.blocks(0, length, k.target.lanes) as (first, count):
+        element = source.after(row).start + first * source.depth_stride
+        (staged + row * pitch + first).store(element.load(k.target.lanes, source.depth_stride, count))
+    return Rows(staged, pitch)
+
+
+def gather_panel(
+    panel: Pointer, source: Pointer, start_of: Callable[[Value], Value], columns: Value, stride: Index, depth: Index
+) -> None:
+    """Fill a float32 panel whose column `j` runs from `source + start_of(j)` in steps of `stride`.
+
+    Past `columns`, of which there is at least one, the last is repeated.
+    """
+    k = panel.code
+    starts = k.stack(INT64, k.target.panel_width)
+    with k.loop(0, k.target.panel_width) as column:
+        starts[column] = start_of(minimum(column, columns - 1))
+    k.call(_GatherPanel(source.element), panel, source, starts, stride, depth)
+
+
+@dataclass(frozen=True)
+class _GatherPanel:
+    element: Type
+
+    def emit(self, k: Code) -> None:
+        panel_address, source_address, starts_address, stride, depth = k.parameters(5)
+        panel, source = k.pointer(panel_address, FLOAT32), k.pointer(source_address, self.element)
+        starts, lanes, width = k.pointer(starts_address, INT64), k.target.lanes, k.target.panel_width
+        whole = (depth & -lanes) * stride.equals(1).to(INT64)
+        with k.loop(0, width, lanes) as first:
+            columns = [source + starts[first + lane] for lane in range(lanes)]
+            with k.loop(0, whole, lanes) as i:
+                for offset, vector in enumerate(transpose([(it + i).load(lanes).to(FLOAT32) for it in columns])):
+                    (panel + (i + offset) * width + first).store(vector)
+        with k.loop(whole, depth) as i, k.loop(0, width) as column:
+            panel[i * width + column] = source[starts[column] + i * stride].to(FLOAT32)
+
+
+def transpose(vectors: list[Value]) -> list[Value]:
+    """The columns of a square of vectors, found by swapping ever smaller blocks across its diagonal."""
+    vectors, size = list(vectors), len(vectors)
+    for block in (size >> level for level in range(1, size.bit_length())):
+        upper = [size + lane - block if lane & block else lane for lane in range(size)]
+        lower = [size + lane if lane & block else lane + block for lane in range(size)]
+        for row in (row for row in range(size) if not row & block):
+            first, second = vectors[row], vectors[row + block]
+            vectors[row], vectors[row + block] = first.shuffle(upper, second), first.shuffle(lower, second)
+    return vectors

@@ -1,0 +1,182 @@
+"""The one calling convention of native kernels, and the way from a kernel's description to its code.
+
+A kernel is described by a frozen dataclass with an `emit` method. Within its fields, at any depth, each symbolic
+size, `Buffer` and `Held` array becomes one word of an argument block; all else is structure, and is compiled in.
+So a new shape compiles nothing, and kernels that differ only in their tensors share their code.
+
+Every kernel is the function `(arguments, chunk, threads, scratch, fault)`. Called for the chunk `PLANNING`, it returns
+how many chunks it has, which threads may then run in any order. A kernel with one chunk runs it at once instead.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from mindrt.ir import Array, Dim
+from mindrt.ir.expressions import Expression
+from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
+from mindrt_cpu.native.jit import Compiler, Function
+from mindrt_cpu.native.target import Target
+
+PLANNING = -1
+SCRATCH_BYTES = 2 << 20
+"""What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    WORKSPACE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One of the arrays that a launch is given."""
+
+    role: Role
+    index: int
+    element: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """An array that the kernel keeps, such as packed weights."""
+
+    array: Array
+    element: Type
+
+
+Memory: TypeAlias = Buffer | Held
+Argument: TypeAlias = Expression | Memory
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor within some memory. The offset and strides count elements."""
+
+    memory: Memory
+    offset: Dim
+    strides: tuple[Dim, ...]
+
+    @property
+    def element(self) -> Type:
+        return self.memory.element
+
+    def at(self, k: KernelCode, *position: Index) -> Pointer:
+        """The address of an element. Axes that `position` leaves out at the end count as 0."""
+        pointer = k.memory(self.memory) + k.stride(self.offset)
+        for index, stride in zip(position, self.strides, strict=False):
+            pointer += index * k.stride(stride)
+        return pointer
+
+
+class Fault(enum.IntEnum):
+    """The words of a fault record."""
+
+    SITE = 0
+    """Which of the kernel's checks failed, counted from 1."""
+    VALUE = 1
+
+
+class Description(Protocol):
+    def emit(self, k: KernelCode, /) -> None: ...
+
+
+class KernelCode(Code):
+    """The body of a kernel, with access to its arguments."""
+
+    def __init__(self, description: Description, target: Target, symbol_of: Callable[[Routine], str]) -> None:
+        super().__init__(target, symbol_of)
+        block, self._chunk, threads, scratch, fault = self.parameters(5)
+        self.threads = threads
+        """How many threads will share the chunks."""
+        self._scratch, self._scratch_used = self.pointer(scratch, UINT8), 0
+        self._fault = self.pointer(fault, INT64)
+        words = self.pointer(block, INT64)
+        self._arguments = {argument: words[place] for place, argument in enumerate(_analyse(description)[1])}
+        description.emit(self)
+
+    def size(self, dim: Dim) -> Value:
+        """The value of a dimension that the description holds. Compute with the result, not with the dimension."""
+        return self.index(self.stride(dim))
+
+    def stride(self, dim: Dim) -> Index:
+        """Like `size`, but a known number stays an int, from which loads and stores choose their instructions."""
+        return self._arguments[dim] if isinstance(dim, Expression) else int(dim)
+
+    def memory(self, memory: Memory) -> Pointer:
+        return self.pointer(self._arguments[memory], memory.element)
+
+    def scratch(self, element: Type, count: int) -> Pointer:
+        """Room for `count` elements that belongs to this chunk. It starts on a cache line and holds leftovers."""
+        start = self._scratch_used
+        self._scratch_used += -(-count * element.itemsize // CACHE_LINE) * CACHE_LINE
+        if self._scratch_used > SCRATCH_BYTES:
+            raise MemoryError(f"a native kernel has {SCRATCH_BYTES} bytes of scratch, not {self._scratch_used}")
+        return (self._scratch + start).cast(element)
+
+    def split(self, *counts: Index) -> list[Value]:
+        """Divide the work into a grid of chunks, and give this chunk's place in it. The last axis varies fastest.
+
+        Call it once, before touching any tensor. What follows never runs for an empty grid.
+        """
+        total = functools.reduce(Value.__mul__, counts, self.index(1))
+        planning = self._chunk.equals(PLANNING)
+        with self.when(planning & total.differs(1)):
+            self.give(total)
+        return unravel(self._chunk + planning.to(INT64), counts)
+
+    def fail(self, site: int, value: Value) -> None:
+        """Abandon this chunk and stop the tape, blaming `value` at check number `site`. The first fault is kept."""
+        with self.when((self._fault + Fault.SITE).atomic_replace(0, site + 1)):
+            self._fault[Fault.VALUE] = value
+        self.give()
+
+
+def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
+    """The position of element number `flat` in a grid whose last axis varies fastest."""
+    position = []
+    for extent in reversed(extents[1:]):
+        flat, index = divmod(flat, extent)
+        position.append(index)
+    return [flat, *reversed(position)] if extents else []
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled kernel, and what the words of its argument block stand for."""
+
+    function: Function
+    arguments: tuple[Argument, ...]
+
+
+def compile_program(description: Description, compiler: Compiler) -> Program:
+    structure, arguments = _analyse(description)
+    return Program(compiler.function(structure, functools.partial(KernelCode, description, compiler.target)), arguments)
+
+
+def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
+    """The description as text in which arguments are only numbered, and those arguments."""
+    places: dict[Argument, int] = {}
+
+    def spell(part: object) -> str:
+        if isinstance(part, int | float | str | enum.Enum | Type | np.generic | np.dtype | None):
+            return repr(part)
+        if isinstance(part, Expression):
+            return f"${places.setdefault(part, len(places))}"
+        if isinstance(part, Buffer | Held):
+            return f"@{places.setdefault(part, len(places))}:{part.element!r}"
+        if isinstance(part, tuple):
+            return f"({','.join(map(spell, part))})"
+        if dataclasses.is_dataclass(part):
+            return type(part).__qualname__ + spell(tuple(getattr(part, it.name) for it in dataclasses.fields(part)))
+        raise TypeError(f"a kernel's description cannot hold a {type(part).__name__}")
+
+    return spell(description), tuple(places)

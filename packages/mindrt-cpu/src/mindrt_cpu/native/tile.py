@@ -1,0 +1,164 @@
+"""The innermost loop of every product: a few rows times one panel, summed in registers.
+
+A panel is `target.panel_width` columns of the right operand, laid out depth by depth, so the loop reads it as one
+stream. The left operand is read where it lies, one broadcast element at a time, so it may have any strides.
+
+Integer products take two depths in a step: a left element is an int32 that holds two int16, and a panel has both depths
+of a column side by side. Their products are exact in 32 bits, so nothing saturates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mindrt_cpu.native.codegen import (
+    CACHE_LINE,
+    FLOAT32,
+    INT16,
+    INT32,
+    UINT8,
+    Code,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    minimum,
+    multiply_add,
+    select,
+)
+
+_UNROLLED = 4
+
+
+def sum_type(panel_element: Type) -> Type:
+    """The type of the sums, and of the left operand's elements."""
+    return FLOAT32 if panel_element.is_float else INT32
+
+
+def depths_per_step(panel_element: Type) -> int:
+    return 1 if panel_element.is_float else 2
+
+
+class Tile:
+    """`rows` by `target.panel_width` sums, held in registers."""
+
+    def __init__(self, k: Code, rows: int, element: Type = FLOAT32) -> None:
+        self._lanes, self._vectors = k.target.lanes, k.target.tile_vectors
+        zero = k.constant(0, element.times(self._lanes))
+        self.sums = [[k.variable(zero) for _ in range(self._vectors)] for _ in range(rows)]
+
+    def step(self, left: Sequence[Pointer], panel: Pointer) -> None:
+        """Add the products of one element of each row with one step of a panel."""
+        count = self._lanes * depths_per_step(panel.element)
+        right = [(panel + vector * count).load(count) for vector in range(self._vectors)]
+        for element, totals in zip(left, self.sums, strict=True):
+            factor = element.load().broadcast(self._lanes)
+            for total, vector in zip(totals, right, strict=True):
+                total.set(
+                    multiply_add(factor, vector, total) if total.type.is_float else total + _pairs(factor, vector)
+                )
+
+    def load(self, sums: Pointer) -> None:
+        for place, total in enumerate(total for totals in self.sums for total in totals):
+            total.set((sums + place * self._lanes).load(self._lanes))
+
+    def store(self, sums: Pointer) -> None:
+        for place, total in enumerate(total for totals in self.sums for total in totals):
+            (sums + place * self._lanes).store(total)
+
+
+def _pairs(left: Value, right: Value) -> Value:
+    """The sums of neighbouring products, in the form that LLVM knows as x86's `pmaddwd`."""
+    products = left.view(INT16).to(INT32) * right.to(INT32)
+    lanes = products.type.lanes
+    return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A left operand."""
+
+    start: Pointer
+    row_stride: Index
+    depth_stride: Index = 1
+
+    def after(self, rows: Index) -> Rows:
+        return Rows(self.start + rows * self.row_stride, self.row_stride, self.depth_stride)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookahead:
+    """Memory to fetch while the sums are busy: `step` more bytes for each step of each tile."""
+
+    start: Pointer
+    step: Index = 0
+
+
+def multiply_panel(
+    sums: Pointer,
+    left: Rows,
+    panel: Pointer,
+    rows: Index,
+    depth: Index,
+    *,
+    accumulate: Index = 0,
+    lookahead: Lookahead | None = None,
+) -> None:
+    """`sums = left @ panel`, or `+=` where `accumulate` is not 0. `sums` is laid out like a panel of depth `rows`."""
+    lookahead = lookahead or Lookahead(panel)
+    operands = (left.start, left.row_stride, left.depth_stride, panel, lookahead.start, lookahead.step)
+    routine = _MultiplyPanel(panel.element, dense_rows=isinstance(left.depth_stride, int) and left.depth_stride == 1)
+    sums.code.call(routine, sums, rows, depth, accumulate, *operands)
+
+
+def next_tile_rows(k: Code, remaining: Value) -> Value:
+    """The last two tiles share their rows evenly: a tile of very few would wait on the latency of its sums."""
+    most = k.target.tile_rows
+    return select((remaining > most) & (remaining < 2 * most), (remaining + 1) >> 1, minimum(remaining, most))
+
+
+@dataclass(frozen=True)
+class _MultiplyPanel:
+    """All products share this routine, which keeps each kernel's own code small and quick to compile."""
+
+    element: Type
+    dense_rows: bool
+
+    def emit(self, k: Code) -> None:
+        sums_address, rows, depth, accumulate, left_address, row_stride, depth_stride = k.parameters(7)
+        panel_address, ahead_address, ahead_step = k.parameters(3)
+        total_type, panel = sum_type(self.element), k.pointer(panel_address, self.element)
+        done, ahead = k.variable(0), k.variable(ahead_address)
+        with k.loop_while(lambda: done < rows):
+            height = next_tile_rows(k, rows - done)
+            left = k.pointer(left_address, total_type) + done * row_stride
+            sums = k.pointer(sums_address, total_type) + done * k.target.panel_width
+            for tile_rows in range(k.target.tile_rows, 0, -1):
+                with k.when(height.equals(tile_rows)):
+                    tile = Tile(k, tile_rows, total_type)
+                    with k.when(accumulate.differs(0)):
+                        tile.load(sums)
+                    starts = [(left + row * row_stride).pinned() for row in range(tile_rows)]
+                    self._sweep(tile, starts, 1 if self.dense_rows else depth_stride, panel, depth, ahead, ahead_step)
+                    tile.store(sums)
+            done += height
+
+    def _sweep(
+        self, tile: Tile, rows: list[Pointer], stride: Index, panel: Pointer, depth: Value, ahead: Variable, step: Value
+    ) -> None:
+        k = panel.code
+        step_elements = k.target.panel_width * depths_per_step(self.element)
+        whole = depth & -_UNROLLED
+        with k.loop(0, whole, _UNROLLED) as first:
+            upcoming = k.pointer(ahead, UINT8)
+            upcoming.prefetch(level=2)
+            with k.when(step * _UNROLLED > CACHE_LINE):
+                for offset in range(CACHE_LINE, _UNROLLED * step_elements * self.element.itemsize, CACHE_LINE):
+                    (upcoming + offset).prefetch(level=2)
+            ahead += step * _UNROLLED
+            for i in (first + offset for offset in range(_UNROLLED)):
+                tile.step([row + i * stride for row in rows], panel + i * step_elements)
+        with k.loop(whole, depth) as i:
+            tile.step([row + i * stride for row in rows], panel + i * step_elements)
