@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from mindrt.ir import Dim
 from mindrt_cpu.native.codegen import (
     BOOL,
+    CACHE_LINE,
     FLOAT32,
     INT32,
     Pointer,
@@ -36,6 +37,7 @@ from mindrt_cpu.native.tile import Rows, multiply_panel
 LARGEST_HEAD = 1024
 """The most elements in a query, key or value, so that a block of each fits the scratch."""
 _BLOCK_KEYS = 132
+_PREFETCHED = 64
 
 
 @dataclass(frozen=True)
@@ -66,17 +68,30 @@ class Attention:
 
         queries = k.scratch(FLOAT32, self.size * width)
         lanes.gather(queries, self.query, k.index(0), k.index(self.size))
+        with k.loop(0, lanes.count) as lane, k.loop(0, self.value_size, width) as first:
+            self.epilogue.prefetch(k, (batch, lanes.head(lane), lanes.query(lane), first))
         scores, results = k.scratch(FLOAT32, _BLOCK_KEYS * width), k.scratch(FLOAT32, self.value_size * width)
         softmax = _RunningSoftmax(k, scores, results, self.value_size)
         with k.blocks(0, self._visible_keys(k, lanes.query(lanes.count - 1)), _BLOCK_KEYS) as (first, count):
             multiply_panel(scores, self._rows(k, self.key, self.size, lanes, first, count), queries, count, self.size)
-            softmax.add(count, self._finish_scores(k, scores, lanes, first, count))
+            peak = self._finish_scores(k, scores, lanes, first, count)
+            softmax.add(count, peak, meanwhile=lambda key: self._prefetch(k, lanes, first + key))
             values = self._rows(k, self.value, self.value_size, lanes, first, count)
             transposed = Rows(values.start, values.depth_stride, values.row_stride)
             multiply_panel(results, transposed, scores, self.value_size, count, accumulate=1)
         # Without any key the formula's sum is empty, and so zero.
         softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
         self._deliver(k, results, lanes)
+
+    def _prefetch(self, k: KernelCode, lanes: _Lanes, key: Value) -> None:
+        """Ask for one key's share of what comes next: its value, the next head's key, the next chunk's queries."""
+        for row, size in (
+            (self.value.at(k, lanes.batch, lanes.key_head, key), self.value_size),
+            (self.key.at(k, lanes.batch, lanes.key_head + 1, key), self.size),
+            (self.query.at(k, lanes.batch, lanes.key_head * lanes.group + 1, key), self.size),
+        ):
+            for offset in range(0, min(size, _PREFETCHED), CACHE_LINE // row.element.itemsize):
+                (row + offset).prefetch(level=2)
 
     def _visible_keys(self, k: KernelCode, query: Value) -> Value:
         keys = k.size(self.keys)
@@ -175,7 +190,7 @@ class _RunningSoftmax:
         self._peak, self._total = k.variable(zeros.like(-math.inf)), k.variable(zeros)
         self._update_results(lambda _: zeros)
 
-    def add(self, count: Value, block_peak: Value) -> None:
+    def add(self, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
         """Turn `count` scores into weights, and rescale what earlier blocks summed."""
         peak = maximum(self._peak, block_peak)
         # While all of a lane's scores are -inf its weights are 0, and not the NaN of -inf minus -inf.
@@ -185,6 +200,7 @@ class _RunningSoftmax:
         self._total.set(self._total * decay)
         self._peak.set(peak)
         with self._k.loop(0, count) as key:
+            meanwhile(key)
             scores = self._scores + key * self._width
             weights = exp_of_negative(scores.load(self._width) - shift)
             scores.store(weights)
