@@ -1,0 +1,270 @@
+"""Builds a graph node by node: checks types, evaluates shape arithmetic, folds constants and merges repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from mindrt.errors import OperandError
+from mindrt.ir import dims, dtypes, intrinsics
+from mindrt.ir.dims import Shape
+from mindrt.ir.dtypes import Array, DType
+from mindrt.ir.expressions import Dim, Expression, Symbol, bounds_of
+from mindrt.ir.graph import Check, Graph, Node, Origin, Value, name_origins
+from mindrt.ir.operator import Fusion, Operand, Operator
+from mindrt.ir.scope import ACTIVE, current
+from mindrt.ir.types import ValueType, View
+
+Folder: TypeAlias = Callable[[Node], Sequence[Array] | None]
+"""Computes a node whose inputs are all constant, or returns None to leave it in the graph."""
+
+MOST_ELEMENTS = 64
+"""Integer tensors up to this size are followed element by element."""
+MOST_AXES = 32
+# Arithmetic that grows past these is no shape computation, and is left to kernels.
+_DEEPEST_ELEMENT = 64
+_LARGEST_ELEMENT = 2**512
+
+
+class Builder:
+    """A graph under construction. Within `with builder:`, operators add their nodes to it.
+
+    A builder with a `parent` builds a body: each outer value that it reads becomes one more input.
+    """
+
+    def __init__(self, folder: Folder | None = None, parent: Builder | None = None) -> None:
+        self.folder: Folder | None = parent.folder if parent else folder
+        self.parent = parent
+        self.origins: tuple[Origin, ...] = parent.origins if parent else ()
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.checks: dict[Dim, Check] = {}
+        self.captured: dict[Value, Value] = {}
+        """Each outer value that this body reads, and the input that stands for it."""
+        self._own: set[Value] = set()
+        self._entry_symbols: set[Symbol] = set()
+        self._new_symbols: list[Symbol] = []
+        self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._read: dict[Value, Shape] = {}
+        self._operator = ""
+
+    def __enter__(self) -> Builder:
+        self._token = ACTIVE.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        ACTIVE.reset(self._token)
+
+    @property
+    def place(self) -> str:
+        return name_origins(self.origins) if self.origins else self._operator
+
+    def input(self, type: ValueType | None, name: str = "", defines: Iterable[Symbol] | None = None) -> Value:
+        """Add an input. A run binds `defines` from its shape: by default, every symbol that is a size of it."""
+        if defines is None:
+            defines = [size for size in type.shape if isinstance(size, Symbol)] if type else []
+        self._entry_symbols.update(defines)
+        self.inputs.append(Value(type, name))
+        self._own.add(self.inputs[-1])
+        return self.inputs[-1]
+
+    def constant(self, array: Array, name: str = "") -> Value:
+        array = array.view()
+        array.flags.writeable = False
+        value = Value(ValueType(array.dtype, array.shape), name, constant=array)
+        if array.size > MOST_ELEMENTS:
+            return value
+        return self._known.setdefault((array.dtype, array.shape, array.tobytes()), (value,))[0]
+
+    def add(
+        self, operator: Operator, operands: Sequence[Operand | None], attributes: Mapping[str, object]
+    ) -> tuple[Value, ...]:
+        """Add a node, unless its outputs are known already or can be computed now."""
+        self._operator = operator.name
+        inputs = self._lift(operands)
+        attributes = {**operator.defaults, **attributes}
+        self._new_symbols = []
+        result = operator.type_rule(*inputs, **attributes)
+        node = Node(operator, inputs, attributes, (), self.origins, tuple(self._new_symbols))
+        node.outputs = tuple(Value(type, "", node) for type in ([result] if isinstance(result, ValueType) else result))
+        for output in node.outputs:
+            if output.known_type and output.rank > MOST_AXES:
+                raise OperandError(f"{self.place}: the result has {output.rank} axes, and the limit is {MOST_AXES}.")
+        return self.append(node)
+
+    def append(self, node: Node) -> tuple[Value, ...]:
+        """Add a node whose outputs are already typed. A node with a selected kernel is added as it is."""
+        operator = node.operator
+        if not (
+            node.info or node.defines or operator.effects or operator.random or operator.fusion is Fusion.STRUCTURAL
+        ):
+            key = (operator, node.inputs, frozenset(node.attributes.items()))
+            if key not in self._known:
+                self._known[key] = self._evaluate(node) or self._keep(node)
+            return self._known[key]
+        return self._keep(node)
+
+    def require(self, check: Check) -> None:
+        self.checks.setdefault(check.condition, check)
+
+    def new_size(self, name: str) -> Symbol:
+        self._new_symbols.append(Symbol(name, self.place))
+        return self._new_symbols[-1]
+
+    def read(self, value: Value, count: int) -> Shape:
+        """Symbols for the `count` elements of an integer tensor that is computed at run time."""
+        if value not in self._read:
+            bounds = (int(dtypes.lowest(value.dtype)), int(dtypes.highest(value.dtype)))
+            source = f"input {value.name!r}" if value.name and not value.producer else f"an input of {self.place}"
+            symbols = tuple(Symbol(f"{value.name or 'value'}[{index}]", source, bounds) for index in range(count))
+            self._keep(
+                Node(intrinsics.read_sizes, (self.local(value),), {"symbols": symbols}, (), self.origins, symbols)
+            )
+            self._read[value] = symbols
+        return self._read[value]
+
+    def local(self, value: Value) -> Value:
+        """What stands for `value` in this graph."""
+        if self.parent is None or value.constant is not None or value in self._own:
+            return value
+        if value.producer and value.producer.operator is intrinsics.sizes:
+            return self.append(value.producer.clone(()))[0]
+        if value not in self.captured:
+            self.captured[value] = Value(value.known_type, value.name)
+            self._own.add(self.captured[value])
+        return self.captured[value]
+
+    def finish(self, outputs: Iterable[Value]) -> Graph:
+        results = tuple(map(self.local, outputs))
+        inputs = (*self.inputs, *self.captured.values())
+        return Graph(inputs, results, tuple(self.nodes), tuple(self.checks.values()), frozenset(self._entry_symbols))
+
+    def _keep(self, node: Node) -> tuple[Value, ...]:
+        self.nodes.append(node)
+        self._own.update(node.outputs)
+        return node.outputs
+
+    def _lift(self, operands: Sequence[Operand | None]) -> tuple[Value, ...]:
+        present = [operand for operand in operands if operand is not None]
+        if any(operand is None for operand in operands[: len(present)]):
+            raise OperandError(f"{self.place}: a required input is missing.")
+        values = []
+        for operand in present:
+            if isinstance(operand, Value):
+                values.append(self.local(operand))
+            elif isinstance(operand, np.ndarray | np.generic):
+                values.append(self.constant(np.asarray(operand)))
+            else:
+                peer = next(other for other in reversed(present) if isinstance(other, Value))
+                with np.errstate(over="ignore"):
+                    values.append(self.constant(np.asarray(operand, peer.dtype)))
+        return tuple(values)
+
+    def _evaluate(self, node: Node) -> tuple[Value, ...] | None:
+        if node.operator.fusion is Fusion.VIEW and _changes_nothing(node):
+            return node.inputs
+        if node.operator.element_rule and (evaluated := self._evaluate_elements(node, node.operator.element_rule)):
+            return (evaluated,)
+        if self.folder and node.operator.folds and all(value.constant is not None for value in node.inputs):
+            arrays = None if node.symbols else self.folder(node)
+            return None if arrays is None else tuple(map(self.constant, arrays))
+        return None
+
+    def _evaluate_elements(self, node: Node, rule: Callable[..., Array | Dim | None]) -> Value | None:
+        result, known = node.output.type, []
+        for value in node.inputs:
+            known.append(elements_of(value))
+            if known[-1] is None:
+                return None
+        if (
+            result.dtype not in dtypes.BITS
+            or not dims.is_static(result.shape)
+            or dims.symbols_of(node.attributes.values())
+        ):
+            return None
+        if any(size > MOST_ELEMENTS for size in (*result.shape, np.prod(result.shape, dtype=float))):
+            return None
+        computed = rule(*known, **node.attributes)
+        if computed is None:
+            return None
+        elements = tuple(np.asarray(computed, object).flat)
+        return (
+            from_elements(elements, result.shape, result.dtype)
+            if all(_fits(e, result.dtype) for e in elements)
+            else None
+        )
+
+
+def _changes_nothing(node: Node) -> bool:
+    """Whether a view operator's output is its input."""
+    rule, source = node.operator.view_rule, node.inputs[0]
+    if rule is None or source.type != node.output.type:
+        return False
+    dense = View.dense(source.shape)
+    result = rule(dense, **node.attributes)
+    if result is None or result.offset != 0:
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(dense.shape, dense.strides, result.strides, strict=True))
+
+
+def _fits(element: Dim, dtype: DType) -> bool:
+    """Whether `element` is what a kernel would give. Sizes are taken not to overflow 32 bits, as exporters take them."""
+    low, high = bounds_of(element)
+    if isinstance(element, Expression) and dtype in (dtypes.INT32, dtypes.INT64):
+        return element.depth <= _DEEPEST_ELEMENT and max(-low, high) <= _LARGEST_ELEMENT
+    return dtypes.lowest(dtype) <= low and high <= dtypes.highest(dtype)
+
+
+def constant(data: npt.ArrayLike, dtype: DType | None = None) -> Value:
+    with np.errstate(over="ignore"):
+        return current().constant(np.asarray(data, dtype))
+
+
+def from_elements(elements: Sequence[Dim], shape: tuple[int, ...] | None = None, dtype: DType = dtypes.INT64) -> Value:
+    """A tensor of dimensions, by default a vector."""
+    flat, shape = tuple(elements), (len(elements),) if shape is None else shape
+    if dims.is_static(flat):
+        return constant(np.array(flat, dtype).reshape(shape))
+    return intrinsics.sizes(elements=flat, shape=shape, dtype=dtype)
+
+
+def elements_of(value: Value) -> Array | None:
+    """The elements of a small integer or bool tensor as an object array of dimensions, if they are known."""
+    if value.constant is not None:
+        if value.dtype not in dtypes.BITS or value.constant.size > MOST_ELEMENTS:
+            return None
+        elements: Sequence[Dim] = [int(element) for element in value.constant.flat]
+    elif value.producer and value.producer.operator is intrinsics.sizes:
+        elements = value.producer.dims("elements")
+    else:
+        return None
+    return np.array(elements, object).reshape(dims.Sizes().of(value.shape))
+
+
+def require(condition: Dim, message: str, *facts: object) -> None:
+    """State what the operands must satisfy: an error now if it is false, a check at run time if it is unknown."""
+    if isinstance(condition, Expression):
+        builder = current()
+        builder.require(Check(condition, message, facts, builder.origins or (Origin(builder.place),)))
+    elif not condition:
+        raise OperandError(f"{current().place}: {message.format(*facts)}.")
+
+
+def new_size(name: str) -> Symbol:
+    """For a type rule: a size of an output that is known only after the launch."""
+    return current().new_size(name)
+
+
+@contextmanager
+def at(*origins: Origin) -> Iterator[None]:
+    """Attribute the nodes that are added meanwhile to `origins`."""
+    builder = current()
+    outer, builder.origins = builder.origins, origins
+    try:
+        yield
+    finally:
+        builder.origins = outer

@@ -1,0 +1,88 @@
+"""Matrix products and attention."""
+
+from mindrt.ir import Dim, Fusion, Value, ValueType, dims, dtypes, operator, require
+from mindrt.operators.elementwise import add, cast, equal, less_equal, multiply, where, widened
+from mindrt.operators.movement import arange, broadcast_to, expand_dims, matrix_transpose, reshape, squeeze
+from mindrt.operators.normalisation import softmax
+from mindrt.operators.reductions import reduce_max
+from mindrt.operators.rules import broadcast_shapes, common_dtype, require_broadcasts_to, same_size
+
+
+@operator(Fusion.ANCHOR)
+def matmul(a: Value, b: Value) -> ValueType:
+    """The product of the last two axes; those before broadcast. 16-bit floats accumulate in float32."""
+    facts = ("cannot multiply the matrices {} and {}", a.type, b.type)
+    require(a.rank >= 2 and b.rank >= 2, *facts)
+    same_size(a.shape[-1], b.shape[-2], *facts)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return ValueType(common_dtype(a, b, among=dtypes.NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
+
+
+def dot(a: Value, b: Value) -> Value:
+    """NumPy's `a @ b`, in which either side may be a vector."""
+    product = matmul(expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b)
+    return squeeze(product, *[axis for axis, side in ((-2, a), (-1, b)) if side.rank == 1])
+
+
+@operator(Fusion.ANCHOR)
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *,
+    scale: float,
+    causal_offset: Dim | None = None,
+    zero_masked_rows: bool = False,
+) -> ValueType:
+    """`softmax(query @ key.T * scale + mask) @ value`, on tensors of shape [batch, heads, length, size].
+
+    Keys and values may have fewer heads: each then serves a group of neighbouring query heads. `mask` broadcasts to
+    [batch, heads, queries, keys], and is added if it holds floats; False in a bool mask counts as -inf. With a
+    `causal_offset`, query `i` sees the keys up to `i + causal_offset` only. A row whose scores are all -inf gives NaN, as
+    the formula does, or zeros under `zero_masked_rows`.
+    """
+    facts = ("the query {}, key {} and value {} do not fit together", query.type, key.type, value.type)
+    require(query.rank == key.rank == value.rank == 4, *facts)
+    batch, heads, queries, size = query.shape
+    for a, b in (*zip(key.shape[:3], value.shape[:3], strict=True), (batch, key.shape[0]), (size, key.shape[3])):
+        same_size(a, b, *facts)
+    require(dims.equal(heads // key.shape[1] * key.shape[1], heads), *facts)
+    if mask is not None:
+        common_dtype(mask, among={dtypes.BOOL, query.dtype})
+        require_broadcasts_to(mask.shape, (batch, heads, queries, key.shape[2]))
+    return ValueType(common_dtype(query, key, value, among=dtypes.FLOATS), (batch, heads, queries, value.shape[3]))
+
+
+def repeat_heads(x: Value, heads: Dim) -> Value:
+    """Keys or values with each head repeated for its group of query heads."""
+    batch, groups, length, size = x.shape
+    if groups == heads:
+        return x
+    repeated = broadcast_to(expand_dims(x, 2), shape=(batch, groups, heads // groups, length, size))
+    return reshape(repeated, shape=(batch, heads, length, size))
+
+
+@attention.decomposes
+def _(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    *,
+    scale: float,
+    causal_offset: Dim | None,
+    zero_masked_rows: bool,
+) -> Value:
+    hidden = float("-inf")
+    key, value = (repeat_heads(widened(x), query.shape[1]) for x in (key, value))
+    scores = multiply(matmul(widened(query), matrix_transpose(key)), scale)
+    if mask is not None:
+        scores = where(mask, scores, hidden) if mask.dtype == dtypes.BOOL else add(scores, widened(mask))
+    if causal_offset is not None:
+        visible = less_equal(arange(0, key.shape[2]), expand_dims(arange(causal_offset, query.shape[2]), 1))
+        scores = where(visible, scores, hidden)
+    weights = softmax(scores, axes=(3,))
+    if zero_masked_rows:
+        weights = where(equal(reduce_max(scores, axes=(3,)), hidden), 0, weights)
+    return cast(matmul(weights, value), query.dtype)

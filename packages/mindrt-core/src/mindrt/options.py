@@ -1,0 +1,76 @@
+"""The options of a Model, checked once and then frozen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from typing import Literal, TypedDict, Unpack, get_args
+
+from mindrt.errors import InputError
+
+Precision = Literal["float16", "bfloat16"]
+Strategy = Literal["merged", "per-kernel"]
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options`, as keyword arguments."""
+
+    device: str
+    threads: int | None
+    precision: Precision | None
+    fuse: bool
+    strategy: Strategy
+    fallback: bool
+    memory_limit: int | None
+    max_pending: int
+    trusted: bool
+    device_options: Mapping[str, object]
+    plugins: Sequence[object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How a graph is compiled and run."""
+
+    device: str = "cpu"
+    threads: int | None = None
+    """The most threads of the process's pool that one run uses. None means all."""
+    precision: Precision | None = None
+    """The dtype in which float32 products are computed. None keeps the model's."""
+    fuse: bool = True
+    strategy: Strategy = "merged"
+    fallback: bool = True
+    """Whether nodes that the device declines may run on the host."""
+    memory_limit: int | None = None
+    """Bytes that all runs together may hold. Weights do not count."""
+    max_pending: int = 256
+    """Submitted runs that may be unfinished at once."""
+    trusted: bool = False
+    """Whether to open files that can hold pickles."""
+    device_options: Mapping[str, object] = field(default_factory=dict)
+    plugins: Sequence[object] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str):
+            raise InputError(f"device must be a name such as 'cpu', not {self.device!r}.")
+        choices = {
+            "precision": (None, *get_args(Precision)),
+            "strategy": get_args(Strategy),
+            **dict.fromkeys(("fuse", "fallback", "trusted"), (True, False)),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {getattr(self, name)!r}.")
+        for name, optional in (("threads", True), ("memory_limit", True), ("max_pending", False)):
+            count = getattr(self, name)
+            if not (count is None and optional) and not (isinstance(count, Integral) and int(count) > 0):
+                raise InputError(f"{name} must be a positive integer, not {count!r}.")
+        object.__setattr__(self, "device_options", dict(self.device_options or {}))
+        object.__setattr__(self, "plugins", tuple(self.plugins or ()))
+
+    @classmethod
+    def from_keywords(cls, **keywords: Unpack[OptionKeywords]) -> "Options":
+        known = [option.name for option in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise InputError(f"there is no option {name!r}. The options are {', '.join(known)}.")
+        return cls(**keywords)
