@@ -1,0 +1,120 @@
+"""Kernels: made once for a node, resized once for each shape, launched once for each run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from mindrt.device.control import RunControl
+from mindrt.ir import DEFAULT_LAYOUT, Dim, DType, Layout, Node, Origin, Sizes, Value
+
+DeviceArray: TypeAlias = Any
+"""A backend's own kind of array. Core only passes it on. It has the logical shape, whatever its layout."""
+
+Arrays: TypeAlias = Sequence[DeviceArray]
+Launch: TypeAlias = Callable[[Arrays, Arrays, Arrays, RunControl], Arrays]
+"""Maps (inputs, outputs, workspaces, control) to the outputs. Many runs may call one launch at once."""
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A device's reason for having no kernel for a node. Declining is normal: core finds another way."""
+
+    reason: str
+
+
+class KernelError(Exception):
+    """A launch cannot go on. Core adds the node's name, and raises `InputError` or `RunError`."""
+
+    def __init__(self, message: str, *, bad_input: bool = False, origins: tuple[Origin, ...] = ()) -> None:
+        super().__init__(message)
+        self.bad_input = bad_input
+        self.origins = origins
+        """The nodes to blame, where a fused or recorded kernel knows better than "all of mine"."""
+
+    @classmethod
+    def bad_index(cls, index: int, size: int, origins: tuple[Origin, ...] = ()) -> KernelError:
+        return cls(f"index {index} is out of range for an axis of size {size}", bad_input=True, origins=origins)
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What kernel selection decided for a node."""
+
+    device: str = ""
+    input_layouts: tuple[Layout, ...] = ()
+    output_layouts: tuple[Layout, ...] = ()
+    compute_dtype: DType | None = None
+    """The dtype in which the kernel computes float32 tensors, where `precision` asks for another."""
+    note: str = ""
+    """Why the node fell back, for `explain()`."""
+
+    @staticmethod
+    def plain(node: Node, device: str, note: str = "") -> KernelInfo:
+        inputs, outputs = (DEFAULT_LAYOUT,) * len(node.inputs), (DEFAULT_LAYOUT,) * len(node.outputs)
+        return KernelInfo(device, inputs, outputs, note=note)
+
+
+def layout_of(value: Value) -> Layout:
+    """The layout in which a value is produced. Inputs and constants have the default one."""
+    producer = value.producer
+    if producer is None or producer.info is None or not producer.info.output_layouts:
+        return DEFAULT_LAYOUT
+    return producer.info.output_layouts[producer.outputs.index(value)]
+
+
+class Kernel(ABC):
+    """One node's computation on one device. Making one is cheap, since selection makes many that never run.
+
+    A kernel never writes to an input, which may be strided, unaligned, read-only or empty. Only the kernel of a view
+    operator may return an input's memory.
+    """
+
+    name = "kernel"
+    """What `explain()` and profiles call it."""
+    fills = False
+    """Whether its launch is given output buffers, from the device's `empty`. Otherwise it returns new arrays."""
+    workspaces: tuple[Dim, ...] = ()
+    """The size in bytes of each scratch buffer that its launch is given."""
+    absorbed: frozenset[int] = frozenset()
+    """The constant inputs of which it keeps a copy of its own, such as packed weights. The launch gets None for them."""
+    recordable = False
+    """Whether the device's `record` can take it."""
+    aliases_input = False
+    """Whether its output is its first input's bytes under another shape, so that a recording can skip it."""
+
+    def prepare(self) -> None:  # noqa: B027 (optional)
+        """Do what is slow: compile, pack weights. Called once, and the last moment at which to read constants."""
+
+    @abstractmethod
+    def resize(self, sizes: Sizes) -> Launch:
+        """The launch for one binding of the symbols. It must not compile, and must not change the kernel."""
+
+    def source(self) -> str:
+        """The generated code, where there is some."""
+        return ""
+
+
+class FunctionKernel(Kernel):
+    """The least kernel: `function(*inputs, **attributes)` returns a new array, or a tuple with one for each output.
+
+    Sizes among the attributes arrive as numbers.
+    """
+
+    def __init__(self, node: Node, function: Callable[..., object], name: str = "") -> None:
+        self.name = name or node.operator.name
+        self.function = function
+        self._attributes = node.attributes
+
+    def resize(self, sizes: Sizes) -> Launch:
+        bound = {name: sizes.resolve(attribute) for name, attribute in self._attributes.items()}
+        call = partial(self.function, **bound) if bound else self.function
+
+        def launch(inputs: Arrays, outputs: Arrays, workspaces: Arrays, control: RunControl) -> Arrays:
+            result = call(*inputs)
+            return result if isinstance(result, tuple | list) else (result,)
+
+        return launch

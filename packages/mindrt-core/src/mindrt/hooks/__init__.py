@@ -1,0 +1,1 @@
+"""How plugins reach core: the hook specifications, what they register, and discovery."""

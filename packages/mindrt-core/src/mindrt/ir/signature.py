@@ -1,0 +1,42 @@
+"""A model's inputs and outputs as its user sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mindrt.ir.dtypes import DType
+from mindrt.ir.expressions import Symbol
+from mindrt.ir.types import ValueType, format_type
+
+
+@dataclass(frozen=True, repr=False)
+class TensorType:
+    """A size is a number, a name, or None where it has neither. The shape or the dtype is None where it is unknown."""
+
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+    @staticmethod
+    def of(type: ValueType | None) -> TensorType:
+        if type is None:
+            return TensorType(None, None)
+        sizes = (
+            size if isinstance(size, int) else size.name if isinstance(size, Symbol) else None for size in type.shape
+        )
+        return TensorType(type.dtype, tuple(sizes))
+
+    def __repr__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else size for size in self.shape]
+        return format_type("any" if self.dtype is None else self.dtype, sizes)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Names and types, in the order of the graph's inputs and outputs."""
+
+    inputs: Mapping[str, TensorType]
+    outputs: Mapping[str, TensorType]
+    optional: Mapping[str, TensorType] = field(default_factory=dict)
+    """Weights that a run may feed. They are constants, until one is fed and the graph is built again for that."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
