@@ -8,8 +8,7 @@ import operator as python
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mindrt import operators
-from mindrt.ir import Operator
+from mindrt.backend import Operator, operators
 from mindrt_cpu.native.codegen import (
     UINT64,
     Kind,

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mindrt.ir import Dim
+from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import (
     BOOL,
     CACHE_LINE,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindrt.ir import Array, DType, dtypes
+from mindrt.backend import Array, DType, dtypes
 from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, INT64, TYPES, Code, Index, Pointer, Type, Value, minimum
 from mindrt_cpu.native.program import Held
 from mindrt_cpu.native.target import Target

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from mindrt.ir import Dim
+from mindrt.backend import Dim
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, PackedPanels, Panels, multiply_block, split_product
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value
 from mindrt_cpu.native.panels import copy_rows, gather_panel

@@ -19,8 +19,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from mindrt.ir import Array, Dim
-from mindrt.ir.expressions import Expression
+from mindrt.backend import Array, Dim, Expression
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
 from mindrt_cpu.native.jit import Compiler, Function
 from mindrt_cpu.native.target import Target

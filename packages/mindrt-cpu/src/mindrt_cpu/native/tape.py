@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from mindrt.ir import Array, Dim
+from mindrt.backend import Array, Dim
 from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.pool import Pages, Share, now, process_pool
