@@ -1,0 +1,1 @@
+"""The converters, by family. Importing a module registers those in it."""
