@@ -1,0 +1,57 @@
+"""Kernels that rearrange elements. Those of view operators copy nothing where strides can do the work."""
+
+from typing import Literal
+
+import numpy as np
+
+from mindrt.backend import Array
+from mindrt.backend import operators as op
+from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS, kernel
+
+Integers = tuple[int, ...]
+
+
+@NUMPY_KERNELS.register(op.reshape)
+def reshape(x: Array, *, shape: Integers) -> Array:
+    return x.reshape(shape)
+
+
+@NUMPY_KERNELS.register(op.transpose)
+def transpose(x: Array, *, permutation: Integers) -> Array:
+    return x.transpose(permutation)
+
+
+NUMPY_KERNELS.register(op.broadcast_to)(np.broadcast_to)
+
+
+@NUMPY_KERNELS.register(op.strided_slice)
+def strided_slice(x: Array, *, starts: Integers, shape: Integers, steps: Integers) -> Array:
+    # Two slices, because a backward slice that ends at the first element has no stop that Python can write.
+    onwards = [slice(start, None, step) for start, step in zip(starts, steps, strict=True)]
+    return x[*onwards, ...][*map(slice, shape), ...]
+
+
+@NUMPY_KERNELS.register(op.concat)
+def concat(*parts: Array, axis: int) -> Array:
+    return np.concatenate(parts, axis)
+
+
+def pad_constant(x: Array, fill: Array | float, before: Integers, after: Integers) -> Array:
+    axes = list(zip(before, x.shape, after, strict=True))
+    padded = np.full([low + size + high for low, size, high in axes], fill, x.dtype)
+    padded[*(slice(low, low + size) for low, size, _ in axes), ...] = x
+    return padded
+
+
+@kernel(op.pad)
+def pad(
+    x: Array, fill: Array, *, before: Integers, after: Integers, mode: Literal["constant", "reflect", "edge", "wrap"]
+) -> Array:
+    if mode == "constant" or x.ndim == 0:
+        return pad_constant(x, fill, before, after)
+    return np.pad(x, list(zip(before, after, strict=True)), mode)
+
+
+@NUMPY_KERNELS.register(op.iota)
+def iota(*, size: int) -> Array:
+    return np.arange(size, dtype=np.int64)

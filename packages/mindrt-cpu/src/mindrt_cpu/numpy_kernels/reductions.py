@@ -1,0 +1,61 @@
+"""Kernels that combine or order the elements along axes."""
+
+import numpy as np
+
+from mindrt.backend import Array, dtypes
+from mindrt.backend import operators as op
+from mindrt_cpu.numpy_kernels.table import kernel
+
+
+def _reduce(combine: np.ufunc, x: Array, axes: tuple[int, ...], identity: float) -> Array:
+    return np.asarray(combine.reduce(x, axes, x.dtype, keepdims=True, initial=identity))
+
+
+@kernel(op.reduce_sum, widen=True)
+def reduce_sum(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return _reduce(np.add, x, axes, 0)
+
+
+@kernel(op.reduce_product, widen=True)
+def reduce_product(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return _reduce(np.multiply, x, axes, 1)
+
+
+@kernel(op.reduce_max, widen=True)
+def reduce_max(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return _reduce(np.maximum, x, axes, dtypes.lowest(x.dtype))
+
+
+@kernel(op.reduce_min, widen=True)
+def reduce_min(x: Array, *, axes: tuple[int, ...]) -> Array:
+    return _reduce(np.minimum, x, axes, dtypes.highest(x.dtype))
+
+
+@kernel(op.argmax, widen=True)
+def argmax(x: Array, *, axis: int) -> Array:
+    return np.asarray(x.argmax(axis, keepdims=True), np.int64)
+
+
+@kernel(op.argmin, widen=True)
+def argmin(x: Array, *, axis: int) -> Array:
+    return np.asarray(x.argmin(axis, keepdims=True), np.int64)
+
+
+@kernel(op.cumulative_sum, widen=True)
+def cumulative_sum(x: Array, *, axis: int) -> Array:
+    return x.cumsum(axis, x.dtype)
+
+
+@kernel(op.cumulative_product, widen=True)
+def cumulative_product(x: Array, *, axis: int) -> Array:
+    return x.cumprod(axis, x.dtype)
+
+
+@kernel(op.sort, widen=True)
+def sort(x: Array, *, axis: int, descending: bool) -> tuple[Array, Array]:
+    if descending:
+        # Reversing before as well as after keeps equal elements in their order.
+        positions = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, stable=True), axis)
+    else:
+        positions = x.argsort(axis, stable=True)
+    return np.take_along_axis(x, positions, axis), positions.astype(np.int64, copy=False)

@@ -1,0 +1,48 @@
+"""The table of NumPy kernels, and what is done around every one of them."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from mindrt.backend import Array, KernelTable, Operator, dtypes
+
+Function: TypeAlias = Callable[..., Array | np.generic | tuple[Array, ...]]
+FunctionT = TypeVar("FunctionT", bound=Function)
+
+NUMPY_KERNELS = KernelTable("numpy")
+
+
+def kernel(operator: Operator, *, widen: bool = False) -> Callable[[FunctionT], FunctionT]:
+    """Make a function the kernel of `operator`. Under `widen` it is given, and returns, float32 for 16-bit floats."""
+
+    def register(function: FunctionT) -> FunctionT:
+        NUMPY_KERNELS.register(operator)(_quiet(_in_float32(function) if widen else function))
+        return function
+
+    return register
+
+
+def _quiet(function: Function) -> Function:
+    # An infinity or a NaN is a result like any other, and NumPy gives a scalar where an array of rank 0 is due.
+    @np.errstate(all="ignore")
+    def run(*inputs: Array, **attributes: object) -> Array | tuple[Array, ...]:
+        result = function(*inputs, **attributes)
+        return result if isinstance(result, tuple) else np.asarray(result)
+
+    return run
+
+
+def _in_float32(function: Function) -> Function:
+    def run(*inputs: Array, **attributes: object) -> Array | np.generic | tuple[Array, ...]:
+        half = inputs[0].dtype
+        if half not in dtypes.HALVES:
+            return function(*inputs, **attributes)
+
+        def narrowed(result: Array | np.generic) -> Array:
+            return np.asarray(result, half if result.dtype == dtypes.FLOAT32 else None)
+
+        result = function(*(x.astype(np.float32) if x.dtype == half else x for x in inputs), **attributes)
+        return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+    return run
