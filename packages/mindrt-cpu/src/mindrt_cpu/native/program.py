@@ -52,6 +52,22 @@ class Held:
     element: Type
 
 
+class Passed(Expression):
+    """A known number that is an argument all the same, so that kernels which differ in it share their code."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        super().__init__((), (number, number))
+        self.number = number
+
+    def evaluate(self, lookup: Callable[[Dim], int]) -> int:
+        return self.number
+
+    def format(self, depth: int) -> str:
+        return str(self.number)
+
+
 Memory: TypeAlias = Buffer | Held
 Argument: TypeAlias = Expression | Memory
 

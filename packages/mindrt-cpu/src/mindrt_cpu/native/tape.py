@@ -17,7 +17,7 @@ from mindrt.backend import Array, Dim
 from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.pool import Pages, Share, now, process_pool
-from mindrt_cpu.native.program import PLANNING, SCRATCH_BYTES, Argument, Buffer, Fault, Held, Program
+from mindrt_cpu.native.program import PLANNING, SCRATCH_BYTES, Argument, Buffer, Fault, Held, Passed, Program
 
 MOST_ARGUMENTS = 1024
 _TURN_NANOSECONDS = 20_000_000
@@ -117,6 +117,8 @@ class Tape:
         def terms(argument: Argument, step: Step) -> tuple[int, int, int]:
             if isinstance(argument, Held):
                 return argument.array.ctypes.data, 0, _NO_ARRAY
+            if isinstance(argument, Passed):
+                return argument.number, 0, _NO_ARRAY
             place = step.locate(argument) if isinstance(argument, Buffer) else Place(_NO_ARRAY, argument)
             if isinstance(place.offset, int):
                 return place.offset, 0, place.array
