@@ -8,12 +8,17 @@ from mindrt.ir.intrinsics import read_shape as read_shape
 from mindrt.ir.intrinsics import read_sizes as read_sizes
 from mindrt.ir.intrinsics import sizes as sizes
 from mindrt.operators.control import *
+from mindrt.operators.detection import *
 from mindrt.operators.elementwise import *
 from mindrt.operators.groups import *
 from mindrt.operators.indexing import *
 from mindrt.operators.linear import *
 from mindrt.operators.movement import *
 from mindrt.operators.normalisation import *
+from mindrt.operators.quantised import *
+from mindrt.operators.recurrent import *
 from mindrt.operators.reductions import *
+from mindrt.operators.resampling import *
 from mindrt.operators.rules import *
+from mindrt.operators.signal import *
 from mindrt.operators.windows import *

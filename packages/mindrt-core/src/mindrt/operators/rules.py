@@ -81,3 +81,10 @@ def require_axes(x: Value, *axes: int) -> None:
 
 def with_size(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def require_exact_shape(x: Value, shape: Shape, what: str) -> None:
+    facts = ("{} must have the shape {}, not {}", what, shape, x.type)
+    require(x.rank == len(shape), *facts)
+    for size, wanted in zip(x.shape, shape, strict=True):
+        require(dims.equal(size, wanted), *facts)

@@ -4,10 +4,36 @@
 rounding up into explicit amounts.
 """
 
+from typing import TypedDict, Unpack
+
 from mindrt.ir import Fusion, Shape, Value, ValueType, dims, dtypes, operator, require
+from mindrt.operators.elementwise import add, cast, divide, equal, is_nan, less_equal, logical_and, logical_or, widened
+from mindrt.operators.indexing import take, take_along_axis
+from mindrt.operators.movement import (
+    arange,
+    broadcast_to,
+    expand_dims,
+    full,
+    iota,
+    pad,
+    reshape,
+    scalar_of,
+    squeeze,
+    transpose,
+)
+from mindrt.operators.reductions import argmax, reduce_max
 from mindrt.operators.rules import common_dtype, require_shape, same_size
 
 Steps = tuple[int, ...]
+
+
+class Geometry(TypedDict):
+    """How a window moves over the spatial axes."""
+
+    strides: Steps
+    dilations: Steps
+    before: Shape
+    after: Shape
 
 
 def _require_geometry(x: Value, window: Shape, strides: Steps, dilations: Steps, before: Shape, after: Shape) -> None:
@@ -83,3 +109,54 @@ def sum_pool(x: Value, *, window: Steps, strides: Steps, dilations: Steps, befor
     """The sum of each window, with zero padding. An average divides it by the count of elements that it wants."""
     counts = window_counts(x, window, strides, dilations, before, after)
     return ValueType(common_dtype(x, among=dtypes.FLOATS), (*x.shape[:2], *counts))
+
+
+def overhang(x: Value, window: Shape, **geometry: Unpack[Geometry]) -> Shape:
+    """The further padding after each axis that rounds the count of windows up. No window starts in the padding."""
+    amounts = []
+    for axis, size in enumerate(x.shape[2:]):
+        stride, start_of_padding = geometry["strides"][axis], geometry["before"][axis] + size
+        room = start_of_padding + geometry["after"][axis] - (window[axis] - 1) * geometry["dilations"][axis] - 1
+        last_start = dims.ceil_divide(room, stride) * stride
+        amounts.append(dims.select(dims.less(last_start, start_of_padding), last_start - room, 0))
+    return tuple(amounts)
+
+
+def average_pool(
+    x: Value, window: Steps, *, count_padding: bool, beyond: Shape | None = None, **geometry: Unpack[Geometry]
+) -> Value:
+    """The mean of each window. `beyond` is an `overhang`, which never counts, whether or not the padding does."""
+    nothing: Shape = (0,) * len(window)
+    beyond, before, after = beyond or nothing, geometry["before"], geometry["after"]
+    whole = {**geometry, "window": window, "after": tuple(a + b for a, b in zip(after, beyond, strict=True))}
+    total = sum_pool(widened(x), **whole)
+    if beyond == nothing and (count_padding or before == after == nothing):
+        counts = scalar_of(dims.product(window), total.dtype)
+    elif count_padding:
+        padded = (low + size + high for low, size, high in zip(before, x.shape[2:], after, strict=True))
+        counts = sum_pool(full((1, 1, *padded), 1, total.dtype), **{**whole, "before": nothing, "after": beyond})
+    else:
+        counts = sum_pool(full((1, 1, *x.shape[2:]), 1, total.dtype), **whole)
+    return cast(divide(total, counts), x.dtype)
+
+
+def unfold(x: Value, window: Shape, fill: float = 0, **geometry: Unpack[Geometry]) -> Value:
+    """Every window of `x` padded with `fill`, copied out as [batch, channels, taps, *counts]."""
+    counts, rank = window_counts(x, window, **geometry), len(window)
+    result = pad(x, fill, before=(0, 0, *geometry["before"]), after=(0, 0, *geometry["after"]))
+    for axis in reversed(range(rank)):
+        taps = expand_dims(arange(0, window[axis], geometry["dilations"][axis]), 1)
+        result = take(result, add(taps, arange(0, counts[axis], geometry["strides"][axis])), axis=2 + axis)
+    ordered = transpose(result, permutation=(0, 1, *range(2, result.rank, 2), *range(3, result.rank, 2)))
+    return reshape(ordered, shape=(*x.shape[:2], dims.product(window), *counts))
+
+
+def max_pool_positions(x: Value, window: Steps, **geometry: Unpack[Geometry]) -> Value:
+    """Where the first greatest element of each window is, as a row-major position among the spatial axes."""
+    space = x.shape[2:]
+    places = unfold(reshape(iota(size=dims.product(space)), shape=(1, 1, *space)), window, -1, **geometry)
+    windows = unfold(x, window, dtypes.lowest(x.dtype), **geometry)
+    # Padding ties with elements that hold the lowest value, and must not win.
+    is_best = logical_or(equal(windows, reduce_max(windows, axes=(2,))), is_nan(windows))
+    best = argmax(logical_and(is_best, less_equal(0, places)), axis=2)
+    return squeeze(take_along_axis(broadcast_to(places, shape=windows.shape), best, axis=2), 2)

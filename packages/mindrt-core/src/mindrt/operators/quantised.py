@@ -1,0 +1,160 @@
+"""Quantised numbers, which stand for `(integer - zero) * scale`, and the products that work on them directly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mindrt.ir import Dim, DType, Fusion, Shape, Value, ValueType, constant, dims, dtypes, operator, require
+from mindrt.operators.elementwise import (
+    add,
+    bitwise_and,
+    cast,
+    clip,
+    divide,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    rint,
+    shift_right,
+    subtract,
+    where,
+    widened,
+)
+from mindrt.operators.linear import matmul
+from mindrt.operators.movement import expand_dims, matrix_transpose, narrow, reshape
+from mindrt.operators.reductions import reduce_max, reduce_min
+from mindrt.operators.rules import common_dtype, require_broadcasts_to, require_exact_shape
+from mindrt.operators.windows import Steps, convolution
+
+_BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
+
+
+def saturate(x: Value, dtype: DType) -> Value:
+    """Whole floats as integers of `dtype`, which stop at its limits. NaN becomes the lowest."""
+    x, low = cast(x, dtypes.FLOAT64) if dtype.itemsize > 2 else widened(x), dtypes.lowest(dtype)
+    return cast(where(is_nan(x), low, clip(x, low, dtypes.highest(dtype))), dtype)
+
+
+def quantize(x: Value, scale: Value, zero: Value) -> Value:
+    """`x / scale` rounded to even, plus `zero`, in the dtype of `zero`. The operands broadcast."""
+    rounded = widened(rint(divide(x, scale)))
+    return saturate(add(rounded, cast(zero, rounded.dtype)), zero.dtype)
+
+
+def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
+    """`(x - zero) * scale`, in the dtype of `scale`. The operands broadcast."""
+    wide = dtypes.accumulator(scale.dtype)
+    centred = cast(x, wide) if zero is None else subtract(cast(x, wide), cast(zero, wide))
+    return cast(multiply(centred, widened(scale)), scale.dtype)
+
+
+@operator()
+def dynamic_quantize(x: Value) -> Sequence[ValueType]:
+    """`x` as uint8, then the scale and the zero that spread the range of `x` and 0 over all 256 values."""
+    common_dtype(x, among={dtypes.FLOAT32})
+    return ValueType(dtypes.UINT8, x.shape), ValueType(x.dtype, ()), ValueType(dtypes.UINT8, ())
+
+
+@dynamic_quantize.decomposes
+def _(x: Value) -> Sequence[Value]:
+    axes = tuple(range(x.rank))
+    low = minimum(reshape(reduce_min(x, axes=axes), shape=()), 0)
+    high = maximum(reshape(reduce_max(x, axes=axes), shape=()), 0)
+    scale = where(equal(low, high), 1, divide(subtract(high, low), 255))
+    zero = saturate(rint(negative(divide(low, scale))), dtypes.UINT8)
+    return quantize(x, scale, zero), scale, zero
+
+
+def _as_int32(x: Value, zero: Value, zero_shape: Shape) -> Value:
+    """For a type rule: what stands for `x - zero`."""
+    common_dtype(x, zero, among=_BYTES)
+    require_broadcasts_to(zero.shape, zero_shape)
+    return Value(ValueType(dtypes.INT32, x.shape))
+
+
+def _centred(x: Value, zero: Value) -> Value:
+    return subtract(cast(x, dtypes.INT32), cast(zero, dtypes.INT32))
+
+
+@operator(Fusion.ANCHOR, folds=False)
+def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> ValueType | Sequence[ValueType | None]:
+    """`matmul(a - a_zero, b - b_zero)` in int32, exactly. Each side is int8 or uint8, as is its zero.
+
+    The zeros broadcast: there is at most one for each row of `a`, and one for each column of `b`.
+    """
+    return matmul.type_rule(
+        _as_int32(a, a_zero, (*a.shape[:-1], 1)), _as_int32(b, b_zero, (*b.shape[:-2], 1, *b.shape[-1:]))
+    )
+
+
+@integer_matmul.decomposes
+def _(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
+    return matmul(_centred(a, a_zero), _centred(b, b_zero))
+
+
+@operator(Fusion.ANCHOR, folds=False)
+def integer_convolution(
+    x: Value,
+    weight: Value,
+    x_zero: Value,
+    weight_zero: Value,
+    *,
+    strides: Steps,
+    dilations: Steps,
+    before: Shape,
+    after: Shape,
+    groups: int = 1,
+) -> ValueType | Sequence[ValueType | None]:
+    """`convolution(x - x_zero, weight - weight_zero)` in int32, exactly.
+
+    `x_zero` is a scalar, and `weight_zero` broadcasts with at most one for each filter.
+    """
+    for_each_filter = (*weight.shape[:1], *[1] * (weight.rank - 1))
+    operands = _as_int32(x, x_zero, ()), _as_int32(weight, weight_zero, for_each_filter)
+    return convolution.type_rule(
+        *operands, strides=strides, dilations=dilations, before=before, after=after, groups=groups
+    )
+
+
+@integer_convolution.decomposes
+def _(x: Value, weight: Value, x_zero: Value, weight_zero: Value, **geometry: object) -> Value:
+    return convolution(_centred(x, x_zero), _centred(weight, weight_zero), **geometry)
+
+
+def unpack_bits(packed: Value, bits: int, count: Dim) -> Value:
+    """The first `count` numbers of `bits` bits in each row of bytes. A byte's low bits come first."""
+    shifts = constant(np.arange(0, 8, bits), dtypes.UINT8)
+    numbers = bitwise_and(shift_right(expand_dims(packed, -1), shifts), 2**bits - 1)
+    rows = reshape(numbers, shape=(*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+    require(dims.less_equal(count, rows.shape[-1]), "the rows of {} do not hold {} numbers", packed.type, count)
+    return narrow(rows, rows.rank - 1, 0, count)
+
+
+@operator(Fusion.ANCHOR, folds=False)
+def block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> ValueType:
+    """`a` times a matrix each of whose columns is quantised in blocks, to unsigned numbers of 2, 4 or 8 bits.
+
+    `packed` is uint8 [columns, blocks, bytes], as `unpack_bits` reads it, and its last block may reach past the depth of
+    `a`. `scales` and `zeros` are [columns, blocks], in the dtype of `a`. The default zero is `2 ** (bits - 1)`.
+    """
+    require(bits in (2, 4, 8), "the weights must have 2, 4 or 8 bits, not {}", bits)
+    facts = ("cannot multiply {} by the {}-bit blocks {}", a.type, bits, packed.type)
+    require(a.rank >= 2 and packed.rank == 3 and packed.dtype == dtypes.UINT8, *facts)
+    columns, blocks, block_bytes = packed.shape
+    require(dims.less_equal(a.shape[-1], blocks * block_bytes * (8 // bits)), *facts)
+    for_each_block = [scales] if zeros is None else [scales, zeros]
+    for part in for_each_block:
+        require_exact_shape(part, (columns, blocks), "the scales and zeros")
+    return ValueType(common_dtype(a, *for_each_block, among=dtypes.FLOATS), (*a.shape[:-1], columns))
+
+
+@block_matmul.decomposes
+def _(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> Value:
+    columns, blocks, block_bytes = packed.shape
+    block = block_bytes * (8 // bits)
+    zero = constant(2 ** (bits - 1)) if zeros is None else expand_dims(zeros, 2)
+    weights = dequantize(unpack_bits(packed, bits, block), expand_dims(scales, 2), zero)
+    return matmul(a, matrix_transpose(narrow(reshape(weights, shape=(columns, blocks * block)), 1, 0, a.shape[-1])))
