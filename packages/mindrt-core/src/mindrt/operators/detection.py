@@ -8,8 +8,8 @@ from mindrt.operators.rules import common_dtype, require_exact_shape
 def suppress_overlaps(boxes: Value, scores: Value, most_overlap: Value, least_score: Value, *, limit: Dim) -> ValueType:
     """Non-maximum suppression: the int64 (image, class, box) of each box that is kept, in that order and best first.
 
-    `boxes` is [images, count, 4] and holds two opposite corners, and `scores` is [images, classes, count]. A box is kept
-    if it scores above `least_score`, and its intersection over union with each better box that is kept is at most
+    `boxes` is [images, count, 4] and holds two opposite corners, and `scores` is [images, classes, count]. A box is
+    kept if it scores above `least_score`, and its intersection over union with each better box that is kept is at most
     `most_overlap`. Each class of each image keeps up to `limit` boxes.
     """
     require(scores.rank == 3, "the scores must be [images, classes, boxes], not {}", scores.type)

@@ -137,8 +137,8 @@ def unpack_bits(packed: Value, bits: int, count: Dim) -> Value:
 def block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> ValueType:
     """`a` times a matrix each of whose columns is quantised in blocks, to unsigned numbers of 2, 4 or 8 bits.
 
-    `packed` is uint8 [columns, blocks, bytes], as `unpack_bits` reads it, and its last block may reach past the depth of
-    `a`. `scales` and `zeros` are [columns, blocks], in the dtype of `a`. The default zero is `2 ** (bits - 1)`.
+    `packed` is uint8 [columns, blocks, bytes], as `unpack_bits` reads it, and its last block may reach past the depth
+    of `a`. `scales` and `zeros` are [columns, blocks], in the dtype of `a`. The default zero is `2 ** (bits - 1)`.
     """
     require(bits in (2, 4, 8), "the weights must have 2, 4 or 8 bits, not {}", bits)
     facts = ("cannot multiply {} by the {}-bit blocks {}", a.type, bits, packed.type)

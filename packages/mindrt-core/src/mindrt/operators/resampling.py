@@ -1,7 +1,7 @@
 """Resizing, one axis at a time: where each new element lies among the old ones, and how its neighbours are weighed.
 
-Coordinates and weights are small float64 tensors, built from ordinary operators. So they fold where sizes are fixed, and
-follow the sizes where they are not.
+Coordinates and weights are small float64 tensors, built from ordinary operators. So they fold where sizes are fixed,
+and follow the sizes where they are not.
 """
 
 from collections.abc import Callable
@@ -126,8 +126,8 @@ def interpolate(
 ) -> Value:
     """`x` at `coordinates` along one axis: linearly, or given a `cubic` coefficient by cubic convolution.
 
-    `antialias` is the float64 scale of the resize; below 1, it widens the filter. Neighbours past an edge repeat the edge,
-    or under `exclude_outside` leave their weight to the others.
+    `antialias` is the float64 scale of the resize; below 1, it widens the filter. Neighbours past an edge repeat the
+    edge, or under `exclude_outside` leave their weight to the others.
     """
     size, (count,) = x.shape[axis], coordinates.shape
     weigh: Callable[[Value], Value] = linear_weight if cubic is None else lambda d: cubic_weight(d, cubic)

@@ -97,14 +97,14 @@ def transposed_convolution(
     return ValueType(common_dtype(x, weight, among=dtypes.FLOATS), (x.shape[0], weight.shape[1] * groups, *space))
 
 
-@operator()
+@operator(Fusion.ANCHOR)
 def max_pool(x: Value, *, window: Steps, strides: Steps, dilations: Steps, before: Shape, after: Shape) -> ValueType:
     """The greatest element of each window, or NaN. Padding holds the dtype's lowest value."""
     counts = window_counts(x, window, strides, dilations, before, after)
     return ValueType(common_dtype(x, among=dtypes.NUMBERS), (*x.shape[:2], *counts))
 
 
-@operator()
+@operator(Fusion.ANCHOR)
 def sum_pool(x: Value, *, window: Steps, strides: Steps, dilations: Steps, before: Shape, after: Shape) -> ValueType:
     """The sum of each window, with zero padding. An average divides it by the count of elements that it wants."""
     counts = window_counts(x, window, strides, dilations, before, after)
