@@ -2,4 +2,6 @@
 
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports onnxruntime
+# The peers report their use over the network unless these are set before they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

@@ -1,4 +1,4 @@
-"""Export the zoo's PyTorch models as their users would: `torch.onnx.export` with its defaults and dynamic sizes."""
+"""Export the zoo's PyTorch models as their users would: `torch.onnx.export` with dynamic sizes."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -36,15 +36,18 @@ def export(
     axes: Axes,
     call: Callable[..., object] = logits,
     outputs: Sequence[str] = ("logits",),
+    traced: bool = False,
 ) -> None:
     """The example's sizes must be above 1 and unlike each other, or the exporter takes them as fixed or as equal."""
+    dynamic = {"dynamic_axes": axes} if traced else {"dynamic_shapes": (tuple(dict(axes[name]) for name in example),)}
     torch.onnx.export(
         Positional(model, list(example), call).eval(),
         tuple(map(torch.from_numpy, example.values())),
         file,
         input_names=list(example),
         output_names=list(outputs),
-        dynamic_shapes=(tuple(dict(axes[name]) for name in example),),
+        dynamo=not traced,
+        **dynamic,
     )
 
 
@@ -83,9 +86,10 @@ def vit(file: str) -> None:
 
 
 def t5(file: str) -> None:
+    """By the older, tracing exporter, which most published files come from. The default one fails on T5."""
     model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small", use_cache=False)
     axes = {"input_ids": TEXT, "attention_mask": TEXT, "decoder_input_ids": {0: "batch", 1: "written"}}
-    export(model, file, zoo.feeds("t5", 2, 7, 5), axes)
+    export(model, file, zoo.feeds("t5", 2, 7, 5), axes, traced=True)
 
 
 def mobilenet(file: str) -> None:

@@ -4,8 +4,8 @@
     zoo.feeds("minilm", 2, 17)  a padded batch of 2 x 17; `seed=` draws another
     zoo.samples("minilm")       feeds at each of the model's listed sizes
 
-`python -m benchmarks.zoo [name...]` fetches and exports ahead of time. Nothing here imports a heavy library until a file
-is missing.
+`python -m benchmarks.zoo [name...]` fetches and exports ahead of time. No heavy library is imported until a file is
+missing.
 """
 
 import subprocess

@@ -1,0 +1,75 @@
+"""What each model costs besides its runs: time to the first result, peak memory, and compilations for new shapes."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks import zoo
+from benchmarks.engines import ENGINES, Mindrt
+from benchmarks.processes import isolated, peak_megabytes
+from benchmarks.section import Settings, Table
+from benchmarks.workloads import HELD_OUT, WORKLOADS, play
+
+
+@dataclass(frozen=True)
+class Life:
+    """Of one process."""
+
+    seconds_to_result: float
+    megabytes: float
+    later_compiles: int
+
+
+def live(engine: str, model: str, path: Path, threads: int, kernel_cache: str, born: float) -> Life:
+    os.environ["MINDRT_CACHE_DIR"] = kernel_cache
+    run = ENGINES[engine](path, threads)
+    run(zoo.feeds(model))
+    seconds = time.time() - born
+
+    def compiles() -> int:
+        return run.model.stats().compiles if isinstance(run, Mindrt) else 0
+
+    before = compiles()
+    for feeds in zoo.samples(model)[1:]:
+        run(feeds)
+    for workload in (WORKLOADS | HELD_OUT).values():
+        if workload.model == model:
+            play(replace(workload, requests=max(2, workload.requests // 2)), run, seed=0)
+    return Life(seconds, peak_megabytes(), compiles() - before)
+
+
+def measure(settings: Settings) -> Iterator[Table]:
+    table = Table(
+        "Start-up and memory",
+        [
+            "Model",
+            "Empty cache (s)",
+            "Warm cache (s)",
+            "onnxruntime (s)",
+            "Peak (MB)",
+            "onnxruntime (MB)",
+            "Peak over onnxruntime's",
+            "Compilations for new shapes",
+        ],
+        note="Times run from the start of a new Python process to its first result, with an empty and a warm kernel "
+        "cache. The peak is resident memory over the model's workloads and sample shapes, in the larger of those two "
+        "processes. The targets are 10 s and 3 s (for MiniLM, 4 s and 1.5 s), 1.25 times onnxruntime's peak, and no "
+        "compilation.",
+    )
+    for model in settings.chosen(["minilm"] if settings.quick and not settings.names else zoo.MODELS):
+        print(f"starting {model}", file=sys.stderr)
+        path = zoo.path(model)
+        with tempfile.TemporaryDirectory() as cache:
+            # The peer goes first, so that the model's file is in the page cache when mindrt's clock starts.
+            peer, cold, warm = (
+                isolated(live, engine, model, path, settings.threads, cache, time.time())
+                for engine in ("onnxruntime", "mindrt", "mindrt")
+            )
+        peak = max(cold.megabytes, warm.megabytes)
+        times = [life.seconds_to_result for life in (cold, warm, peer)]
+        table.rows.append([model, *times, peak, peer.megabytes, peak / peer.megabytes, cold.later_compiles])
+    yield table

@@ -1,0 +1,71 @@
+"""Each workload's time a request: against each peer, and against the floor."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+
+from benchmarks import machine, zoo
+from benchmarks.engines import ENGINES
+from benchmarks.processes import Remote, isolated, take_turns
+from benchmarks.section import Settings, Table
+from benchmarks.workloads import HELD_OUT, WORKLOADS, Turn, play
+
+TITLE = "Latency on the CPU"
+EVERY_WORKLOAD = WORKLOADS | HELD_OUT
+
+
+def player(engine: str, path: Path, threads: int) -> Callable[[str, int], Turn]:
+    run = ENGINES[engine](path, threads)
+    return lambda name, seed: play(EVERY_WORKLOAD[name], run, seed)
+
+
+def contest(players: Mapping[str, Remote], name: str, quick: bool) -> dict[str, list[Turn]]:
+    """Each player's turns at a workload, less the first, which warms it up."""
+    turns = take_turns({key: partial(remote, name) for key, remote in players.items()}, 3 if quick else 8)
+    return {key: played[1:] for key, played in turns.items()}
+
+
+def milliseconds(turns: list[Turn]) -> float:
+    return 1e3 * median(seconds for turn in turns for seconds in turn.seconds)
+
+
+def measure(settings: Settings) -> Iterator[Table]:
+    names = settings.chosen(WORKLOADS if settings.quick and not settings.names else EVERY_WORKLOAD)
+    if not names:
+        return
+    peak, bandwidth = isolated(machine.limits, settings.threads)
+    engines = ("mindrt", *settings.peers)
+    ratios = [f"Ratio to {peer}" for peer in settings.peers]
+    table = Table(
+        TITLE,
+        ["Workload", *(f"{engine} (ms)" for engine in engines), *ratios, "Target", "Share of floor", "Error"],
+        note=f"The floor is from {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s, measured in the same run. "
+        f"The error is against {settings.peers[0]}.",
+    )
+    for model, group in groupby(names, lambda name: EVERY_WORKLOAD[name].model):
+        with ExitStack() as stack:
+            players = {
+                engine: stack.enter_context(Remote(player, engine, zoo.path(model), settings.threads))
+                for engine in engines
+            }
+            for name in group:
+                print(f"timing {name}", file=sys.stderr)
+                add_row(table, name, contest(players, name, settings.quick), peak, bandwidth)
+    yield table
+
+
+def add_row(table: Table, name: str, turns: dict[str, list[Turn]], peak: float, bandwidth: float) -> None:
+    workload = EVERY_WORKLOAD[name]
+    own_turns, reference, *_ = turns.values()
+    own, *peers = map(milliseconds, turns.values())
+    operations = median(count for turn in own_turns for count in turn.operations)
+    floor = 1e3 * max(operations / peak, workload.weight_bytes / bandwidth)
+    error = max(zoo.error(ours.answer, theirs.answer) for ours, theirs in zip(own_turns, reference, strict=True))
+    if error > zoo.MODELS[workload.model].tolerance:
+        table.faults.append(f"{name} differs from its peer by {error:.2g}.")
+    share = f"{floor / own:.0%}" if floor else None
+    table.rows.append([name, own, *peers, *(peer / own for peer in peers), workload.target, share, error])

@@ -1,0 +1,130 @@
+"""The CPU workloads: what each asks of which model, its target, and the work that no runtime can avoid."""
+
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks import zoo
+from benchmarks.engines import Run
+from benchmarks.zoo import Feeds
+
+Draw = Callable[..., Feeds]
+"""Takes sizes, and gives fresh random feeds for the workload's model."""
+Requests = Generator[Feeds, list[np.ndarray], None]
+"""Yields feeds without end, and is sent each one's outputs."""
+Script = Callable[[Draw, np.random.Generator], Requests]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    script: Script
+    requests: int
+    """In one turn: about half a second's worth."""
+    target: float
+    """The faster peer's time over mindrt's."""
+    operations: Callable[[np.ndarray, Feeds], float] | None = None
+    """The multiplications and additions of a request's products, from its first output and its feeds."""
+    weight_bytes: float = 0
+    """What a request must read from memory, at the narrowest width that holds the weights exactly."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: list[float]
+    operations: list[float]
+    answer: np.ndarray
+    """The last request's first output, which depends on any state fed back before it."""
+
+
+def play(workload: Workload, run: Run, seed: int) -> Turn:
+    """The same seed gives every engine the same requests."""
+    random = np.random.default_rng(seed)
+    requests = workload.script(lambda *sizes: zoo.MODELS[workload.model].draw(random, *sizes), random)
+    seconds, operations, outputs = [], [], None
+    for _ in range(workload.requests):
+        feeds = requests.send(outputs)
+        start = time.perf_counter()
+        outputs = run(feeds)
+        seconds.append(time.perf_counter() - start)
+        operations.append(workload.operations(outputs[0], feeds) if workload.operations else 0)
+    return Turn(seconds, operations, outputs[0])
+
+
+def fixed(*sizes: int) -> Script:
+    def script(draw: Draw, _: np.random.Generator) -> Requests:
+        while True:
+            yield draw(*sizes)
+
+    return script
+
+
+def varying(*ranges: range) -> Script:
+    """A batch of one, with each further size drawn anew for every request."""
+
+    def script(draw: Draw, random: np.random.Generator) -> Requests:
+        while True:
+            yield draw(1, *(int(random.choice(sizes)) for sizes in ranges))
+
+    return script
+
+
+def decoding(draw: Draw, random: np.random.Generator) -> Requests:
+    """One token a step, from a cache of 64."""
+    feeds = draw(1, 1, 64)
+    while True:
+        _, *caches = yield feeds
+        past = caches[0].shape[2]
+        feeds = {
+            "input_ids": random.integers(1000, 30000, (1, 1)),
+            "attention_mask": np.ones((1, past + 1), np.int64),
+            "position_ids": np.array([[past]]),
+            **dict(zip(zoo.cache_names("past_key_values"), caches, strict=True)),
+        }
+
+
+def listening(draw: Draw, _: np.random.Generator) -> Requests:
+    feeds = draw(1)
+    while True:
+        outputs = yield feeds
+        feeds = {**draw(1), "state": outputs[1]}
+
+
+def transformer(weights: float, layers: int, width: int) -> Callable[[np.ndarray, Feeds], float]:
+    """Each token meets every weight of the products, and in each layer attends to every position."""
+    return lambda _, feeds: (
+        feeds["input_ids"].size * (2 * weights + 4 * layers * width * feeds["attention_mask"].shape[1])
+    )
+
+
+def per_element(name: str, operations: float) -> Callable[[np.ndarray, Feeds], float]:
+    return lambda _, feeds: operations * feeds[name].size
+
+
+IMAGE = 3 * 224 * 224
+MINILM = (transformer(10.62e6, 6, 384), 4 * 10.62e6)
+
+WORKLOADS = {
+    "minilm-1x16": Workload("minilm", fixed(1, 16), 100, 1.2, *MINILM),
+    "minilm-1x128": Workload("minilm", fixed(1, 128), 16, 1.15, *MINILM),
+    "minilm-32x128": Workload("minilm", fixed(32, 128), 2, 1.05, *MINILM),
+    "minilm-stream": Workload("minilm", varying(range(4, 129)), 40, 1.2, *MINILM),
+    "minilm-int8": Workload("minilm-int8", fixed(1, 128), 20, 1.1),
+    "resnet50": Workload("resnet50", fixed(1), 8, 1.1, per_element("pixel_values", 8.18e9 / IMAGE), 4 * 25.5e6),
+    "decode": Workload("smollm2", decoding, 16, 1.6, transformer(134.5e6, 30, 576), 2 * 134.5e6),
+    "piper": Workload("piper", fixed(60), 5, 1.1, lambda speech, _: 0.88e9 + 231e3 * speech.size, 4 * 15.6e6),
+    "silero": Workload("silero", listening, 1000, 1.0),
+}
+
+HELD_OUT = {
+    "mobilenet": Workload(
+        "mobilenet", varying(range(128, 321), range(128, 321)), 40, 1.0, per_element("pixel_values", 0.6e9 / IMAGE)
+    ),
+    "distilgpt2": Workload("distilgpt2", varying(range(16, 97)), 6, 1.0, transformer(81.06e6, 6, 768), 4 * 81.06e6),
+    "wav2vec2": Workload(
+        "wav2vec2", varying(range(16000, 48001)), 3, 1.0, per_element("input_values", 0.87e6), 4 * 94.4e6
+    ),
+}
+"""No kernel is tuned on these, so a quick run leaves them out unless they are named."""
