@@ -1,6 +1,7 @@
 """All that a plugin imports."""
 
 from mindrt import operators
+from mindrt.device import loops
 from mindrt.device.context import INTERFACE_VERSION, DeviceContext, DeviceFactory
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import (
@@ -14,9 +15,11 @@ from mindrt.device.kernel import (
     Launch,
     layout_of,
 )
+from mindrt.device.loops import FusionSupport, LoopNest
+from mindrt.device.lowering import loops_of, lower
 from mindrt.device.recording import Arena, Recording, plan_arena
 from mindrt.device.table import KernelTable
-from mindrt.errors import DeviceError, UnsupportedError
+from mindrt.errors import DeviceError, InputError, UnsupportedError
 from mindrt.hooks.markers import hookimpl
 from mindrt.hooks.records import CustomOperator, FrontEnd, ImportContext, Pass, PassContext, Source
 from mindrt.ir import (
@@ -76,14 +79,17 @@ __all__ = [
     "FrontEnd",
     "FunctionKernel",
     "Fusion",
+    "FusionSupport",
     "Graph",
     "ImportContext",
+    "InputError",
     "Kernel",
     "KernelError",
     "KernelInfo",
     "KernelTable",
     "Launch",
     "Layout",
+    "LoopNest",
     "Node",
     "Operator",
     "Options",
@@ -112,6 +118,9 @@ __all__ = [
     "hookimpl",
     "inline",
     "layout_of",
+    "loops",
+    "loops_of",
+    "lower",
     "new_size",
     "operator",
     "operators",

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 
 
 @operator()
-def fused(*inputs: Value, body: Graph, loops: "LoopNest | None" = None) -> Sequence[ValueType]:
+def fused(*inputs: Value, body: Graph, loops: "tuple[LoopNest, ...]" = ()) -> Sequence[ValueType]:
     """Several nodes as one kernel. `loops` says how to compute them; a backend that compiles graphs reads `body`."""
     return [value.type for value in body.outputs]
 
 
 @fused.decomposes
-def _(*inputs: Value, body: Graph, loops: "LoopNest | None") -> Sequence[Value]:
+def _(*inputs: Value, body: Graph, loops: "tuple[LoopNest, ...]") -> Sequence[Value]:
     return inline(body, *inputs)

@@ -1,0 +1,69 @@
+"""Gives a nest as few loops as its strides allow, in the order that suits memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mindrt import operators as op
+from mindrt.device.loops import Anchor, LoopNest
+from mindrt.ir import Dim, Shape, View, dims
+
+Run = tuple[Dim, int | None]
+"""Neighbouring loops as one: its extent, and the loop whose strides it has. None stands for a loop that is made up."""
+
+
+def tidy(nest: LoopNest) -> LoopNest:
+    if nest.anchor:
+        return _fold_batch(nest, nest.anchor) if nest.anchor.operator is op.matmul else nest
+    strides = [access.strides for access in nest.accesses()]
+    count = len(nest.extents) - nest.reduced
+    # A whole row's store says how the reduced axes lie; failing that, the first access that walks along them does.
+    guides = [store.access.strides for store in nest.stores if not store.per_row] + strides
+    row_guide = next((guide for guide in guides if all(stride != 0 for stride in guide[count:])), guides[0])
+    outer = _runs(nest.extents, _in_memory_order(range(count), nest.stores[0].access.strides), strides)
+    row = _runs(nest.extents, _in_memory_order(range(count, len(nest.extents)), row_guide), strides)
+    reduces = nest.reduced > 0 or any(store.per_row for store in nest.stores)
+    return replace(_with_runs(nest, outer + row * reduces), reduced=len(row) * reduces)
+
+
+def _in_memory_order(axes: range, strides: Shape) -> Sequence[int]:
+    return sorted(axes, key=lambda axis: -abs(dims.typical(strides[axis]))) if len(axes) > 1 else axes
+
+
+def _runs(extents: Shape, axes: Sequence[int], accesses: Sequence[Shape]) -> list[Run]:
+    """`axes` with those merged that follow each other in every access. There is always at least one."""
+    runs: list[tuple[Dim, int]] = []
+    for axis in axes:
+        if extents[axis] == 1:
+            continue
+        if runs and all(strides[runs[-1][1]] == strides[axis] * extents[axis] for strides in accesses):
+            runs[-1] = (runs[-1][0] * extents[axis], axis)
+        else:
+            runs.append((extents[axis], axis))
+    return [*runs] or [(1, None)]
+
+
+def _select(strides: Shape, runs: Sequence[Run]) -> Shape:
+    return tuple(0 if axis is None else strides[axis] for _, axis in runs)
+
+
+def _with_runs(nest: LoopNest, runs: Sequence[Run]) -> LoopNest:
+    return nest.with_axes(tuple(extent for extent, _ in runs), lambda strides: _select(strides, runs))
+
+
+def _fold_batch(nest: LoopNest, anchor: Anchor) -> LoopNest:
+    """A batch of products with one right operand is one product with more rows, which reads that operand less often."""
+    *batch, rows, columns = nest.extents
+    last = len(batch)
+    left, right = (x.view.broadcast_to((*batch, *x.view.shape[-2:])) for x in anchor.operands)
+    # The right operand does not move along the rows, so only axes along which it stays can join them.
+    accesses = [left.strides, (*right.strides[:last], 0), *(access.strides for access in nest.accesses())]
+    runs = _runs(nest.extents, range(last + 1), accesses)
+    if rows == 1 and _select(right.strides, runs[-1:]) != (0,):
+        runs.append((1, None))
+    sizes = tuple(extent for extent, _ in runs)
+    views = (
+        View((*sizes, left.shape[-1]), (*_select(left.strides, runs), left.strides[-1]), left.offset),
+        View((*sizes[:-1], *right.shape[-2:]), (*_select(right.strides, runs[:-1]), *right.strides[-2:]), right.offset),
+    )
+    operands = tuple(replace(window, view=view) for window, view in zip(anchor.operands, views, strict=True))
+    return replace(_with_runs(nest, [*runs, (columns, last + 1)]), anchor=replace(anchor, operands=operands))
