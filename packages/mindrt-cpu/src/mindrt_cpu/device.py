@@ -1,21 +1,16 @@
-"""The CPU as a device whose arrays are NumPy's, with a NumPy kernel for every operator."""
+"""The CPU as a device whose arrays are NumPy's, with a NumPy kernel for every primitive operator."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from mindrt.backend import (
-    Array,
-    Declined,
-    DeviceContext,
-    FunctionKernel,
-    Kernel,
-    Layout,
-    Node,
-    Options,
-    ValueType,
-)
+from mindrt.backend import Array, Declined, DeviceContext, FunctionKernel, Kernel, Layout, Node, ValueType
+from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels import NUMPY_KERNELS
+
+_CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 16
+"""Bytes. Finding an array's address takes a microsecond, which a small array does not win back."""
 
 
 class NumpyDevice(DeviceContext):
@@ -27,28 +22,25 @@ class NumpyDevice(DeviceContext):
     def download(self, array: Array) -> Array:
         return np.asarray(array)
 
+    def describe(self, array: Array) -> ValueType:
+        return ValueType(array.dtype, array.shape)
+
     def copy(self, array: Array) -> Array:
         return np.array(array, order="C")
 
     def empty(self, type: ValueType, layout: Layout) -> Array:
-        return allocate(type.shape, type.dtype, layout)
+        if layout.order:
+            physical = self.empty(ValueType(type.dtype, layout.physical_shape(type.shape)), Layout())
+            return physical.transpose(sorted(range(len(layout.order)), key=layout.order.__getitem__))
+        array: Array = np.empty(type.shape, type.dtype)  # type: ignore[arg-type]  # the sizes are numbers by now
+        if array.nbytes < _WORTH_ALIGNING:
+            return array
+        room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+        return np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _CACHE_LINE)
 
     def kernel(self, node: Node) -> Kernel | Declined:
         return self.plain_kernel(node)
 
     def plain_kernel(self, node: Node) -> Kernel | Declined:
-        kernel = NUMPY_KERNELS.kernel(node)
-        if isinstance(kernel, FunctionKernel):
-            # Infinities and NaN are results like any other, and deserve no warning.
-            kernel.function = np.errstate(all="ignore")(kernel.function)
-        return kernel
-
-
-def allocate(shape, dtype, layout):
-    if not layout.order:
-        return np.empty(shape, dtype)
-    return np.empty(layout.physical_shape(shape), dtype).transpose(np.argsort(layout.order))
-
-
-def open_device(options: Options) -> DeviceContext:
-    return NumpyDevice(options)
+        # NumPy reads any strides, so for its kernels one layout is as good as another.
+        return FunctionKernel(node, np.array) if node.operator is op.relayout else NUMPY_KERNELS.kernel(node)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from mindrt.backend import Operator, operators
 from mindrt_cpu.native.codegen import (
+    INT32,
+    INT64,
     UINT64,
     Kind,
     Type,
@@ -25,8 +27,12 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.codegen.storage import decode, encode
 
 
-def rounded(value: Value, element: Type) -> Value:
-    """`value` as an `element` would hold it. This makes fused steps on 16-bit floats agree with separate ones."""
+def converted(value: Value, element: Type) -> Value:
+    """`value` as an `element` would hold it."""
+    if value.type.is_float and element.kind in (Kind.SIGNED, Kind.UNSIGNED) and element != UINT64:
+        # As NumPy does: through a signed integer, with any result out of its range. Saturating has no vector form.
+        wide = (INT32 if element.limits[1] < 2**31 else INT64).times(value.type.lanes)
+        value = value.code.value(wide, f"freeze {value.code.value(wide, f'fptosi {value} to {wide}')}")
     value = value.to(element.computed)
     return value if element.computed == element else decode(encode(value, element), element)
 
@@ -64,6 +70,10 @@ def _power(base: Value, exponent: Value) -> Value:
         square.set(square * square)
         bits.set(bits >> 1)
     return select((exponent < 0) & abs(base).differs(1), 0, result)
+
+
+def _power_of_a_half(x: Value) -> Value:
+    return select(x.equals(-math.inf), math.inf, abs(intrinsic("sqrt", x)))
 
 
 def _shift_left(a: Value, count: Value) -> Value:
@@ -132,10 +142,20 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.shift_left: _shift_left,
     operators.shift_right: _shift_right,
     operators.where: select,
-    # Every step's result is brought to the step's type, which is all that these two do.
-    operators.convert: lambda x, dtype: x,
     operators.relayout: lambda x: x,
 }
+
+FIXED_POWERS: dict[float, Callable[[Value], Value]] = {
+    -2: lambda x: 1 / (x * x),
+    -1: lambda x: 1 / x,
+    -0.5: lambda x: 1 / _power_of_a_half(x),
+    0.5: _power_of_a_half,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+"""The floats' powers that need no call of the C library, by exponent."""
 
 
 @dataclass(frozen=True)

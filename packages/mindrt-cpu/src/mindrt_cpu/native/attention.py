@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import (
@@ -30,8 +31,10 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.panels import copy_rows, gather_panel
-from mindrt_cpu.native.product import Epilogue
+from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.site import Recipe, Site
+from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.tile import Rows, multiply_panel
 
 LARGEST_HEAD = 1024
@@ -42,7 +45,7 @@ _PREFETCHED = 64
 
 @dataclass(frozen=True)
 class Attention:
-    """The operator `attention`, on views `[batch, heads, length, size]`. The mask's is `[batch, heads, queries, keys]`."""
+    """`attention` on views `[batch, heads, length, size]`. The mask's is `[batch, heads, queries, keys]`."""
 
     batch: Dim
     heads: Dim
@@ -214,3 +217,39 @@ class _RunningSoftmax:
         with self._k.loop(0, self._size) as row:
             sums = self._results + row * self._width
             sums.store(change(sums.load(self._width)))
+
+
+def _describe(site: Site) -> list[Attention]:
+    query, key, value, *masks = site.operands
+    batch, heads, queries, size = query.shape
+    keys, attributes = key.shape[2], site.attributes
+    attention = Attention(
+        batch,
+        heads,
+        key.shape[1],
+        queries,
+        keys,
+        cast("int", size),
+        cast("int", value.shape[3]),
+        query.view,
+        key.view,
+        value.view,
+        masks[0].broadcast_to((batch, heads, queries, keys)).view if masks else None,
+        cast("float", attributes["scale"]),
+        cast("Dim | None", attributes["causal_offset"]),
+        bool(attributes["zero_masked_rows"]),
+        site.epilogue(),
+    )
+    return [attention]
+
+
+def _objection(site: Site) -> str | None:
+    query, _, value, *_ = site.operands
+    if query.dtype not in SUMMED_IN_FLOAT32:
+        return "native attention sums in float32"
+    if not all(isinstance(size, int) and size <= LARGEST_HEAD for size in (query.shape[3], value.shape[3])):
+        return f"native attention needs heads of a fixed size, up to {LARGEST_HEAD}"
+    return None
+
+
+RECIPE = Recipe(_describe, _objection)

@@ -12,7 +12,7 @@ import numpy as np
 
 from mindrt.backend import Array, DType, dtypes
 from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, INT64, TYPES, Code, Index, Pointer, Type, Value, minimum
-from mindrt_cpu.native.program import Held
+from mindrt_cpu.native.program import Held, View
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Rows, depths_per_step
 
@@ -37,6 +37,14 @@ def pack_weights(matrices: Array, target: Target) -> Held:
             piece = matrices[..., part::paired, first : first + width]
             packed[..., panel, : piece.shape[-2], : piece.shape[-1], part] = piece
     return Held(packed, element)
+
+
+def packed_view(matrices: Array, target: Target) -> View:
+    """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
+    distinct = matrices[tuple(slice(None) if stride else slice(1) for stride in matrices.strides[:-2])]
+    held = pack_weights(distinct, target)
+    axes = zip(distinct.shape[:-2], held.array.strides, strict=False)
+    return View(held, 0, tuple(stride // held.array.itemsize if size > 1 else 0 for size, stride in axes))
 
 
 def _narrowest(weights: Array) -> DType:

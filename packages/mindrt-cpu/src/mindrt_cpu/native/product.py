@@ -4,27 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from mindrt.backend import Dim
+from mindrt.backend import Dim, dtypes
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, PackedPanels, Panels, multiply_block, split_product
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value
-from mindrt_cpu.native.panels import copy_rows, gather_panel
+from mindrt_cpu.native.panels import copy_rows, gather_panel, packed_view
 from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.site import Recipe, Site
+from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.tile import Rows
 
 STAGED_PITCH = BLOCK_DEPTH + 16
 """Elements between copied rows. The extra line keeps them out of each other's cache sets."""
-
-
-class Epilogue(Protocol):
-    """What a kernel does with its results before they leave the cache. A position has one index for each result axis."""
-
-    def prefetch(self, k: KernelCode, position: Sequence[Value]) -> None:
-        """Ask for the memory that `finish` will touch."""
-
-    def finish(self, k: KernelCode, position: Sequence[Value], results: Value, count: Value) -> None:
-        """Take the first `count` lanes of `results`, which lie from `position` on along the last axis."""
 
 
 @dataclass(frozen=True)
@@ -99,3 +90,21 @@ class BatchResults:
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
         self.epilogue.finish(self.k, (*self.batch, row, column), sums, count)
+
+
+SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
+
+
+def _describe(site: Site) -> list[Product]:
+    (left, right), (*batch, rows, columns) = site.operands, site.shape
+    operand = packed_view(right.constant(), site.target) if right.is_constant else right.view
+    return [
+        Product(tuple(batch), rows, columns, left.shape[-1], left.view, operand, right.is_constant, site.epilogue())
+    ]
+
+
+def _objection(site: Site) -> str | None:
+    return None if site.operands[0].dtype in SUMMED_IN_FLOAT32 else "native products sum in float32"
+
+
+RECIPE = Recipe(_describe, _objection)

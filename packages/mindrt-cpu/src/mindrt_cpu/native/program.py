@@ -19,7 +19,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from mindrt.backend import Array, Dim, Expression
+from mindrt.backend import Array, Dim, Expression, Operator
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
 from mindrt_cpu.native.jit import Compiler, Function
 from mindrt_cpu.native.target import Target
@@ -182,7 +182,7 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
     places: dict[Argument, int] = {}
 
     def spell(part: object) -> str:
-        if isinstance(part, int | float | str | enum.Enum | Type | np.generic | np.dtype | None):
+        if isinstance(part, int | float | str | bytes | enum.Enum | Type | Operator | np.generic | np.dtype | None):
             return repr(part)
         if isinstance(part, Expression):
             return f"${places.setdefault(part, len(places))}"
@@ -191,7 +191,8 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
         if isinstance(part, tuple):
             return f"({','.join(map(spell, part))})"
         if dataclasses.is_dataclass(part):
-            return type(part).__qualname__ + spell(tuple(getattr(part, it.name) for it in dataclasses.fields(part)))
+            fields = (getattr(part, it.name) for it in dataclasses.fields(part) if it.compare)
+            return type(part).__qualname__ + spell(tuple(fields))
         raise TypeError(f"a kernel's description cannot hold a {type(part).__name__}")
 
     return spell(description), tuple(places)

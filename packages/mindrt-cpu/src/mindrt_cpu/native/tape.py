@@ -93,7 +93,7 @@ class Place:
 @dataclass(frozen=True)
 class Step:
     program: Program
-    locate: Callable[[Buffer], Place]
+    locate: Callable[[Buffer], Place | Held]
 
 
 class TapeFault(Exception):
@@ -110,16 +110,19 @@ class Tape:
     def __init__(self, steps: Iterable[Step], compiler: Compiler) -> None:
         self._compiler = compiler
         self._programs: list[Program] = []
+        self._held: list[Held] = []
         self._starts: list[int] = []
         self._table = array("q")
         places: dict[Dim, int] = {0: 0}
 
         def terms(argument: Argument, step: Step) -> tuple[int, int, int]:
-            if isinstance(argument, Held):
-                return argument.array.ctypes.data, 0, _NO_ARRAY
             if isinstance(argument, Passed):
                 return argument.number, 0, _NO_ARRAY
-            place = step.locate(argument) if isinstance(argument, Buffer) else Place(_NO_ARRAY, argument)
+            found = step.locate(argument) if isinstance(argument, Buffer) else argument
+            if isinstance(found, Held):
+                self._held.append(found)
+                return found.array.ctypes.data, 0, _NO_ARRAY
+            place = found if isinstance(found, Place) else Place(_NO_ARRAY, found)
             if isinstance(place.offset, int):
                 return place.offset, 0, place.array
             return 0, places.setdefault(place.offset, len(places)), place.array

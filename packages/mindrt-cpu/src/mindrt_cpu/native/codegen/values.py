@@ -5,7 +5,7 @@ Operands have one element type. A Python number takes on that type, and a scalar
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from mindrt_cpu.native.codegen.types import BOOL, INT64, Kind, Type
@@ -173,6 +173,17 @@ class Value:
         picks = [f"i32 {lane}" for lane in order]
         operands = f"{self}, {self if second is None else second}, <{len(picks)} x i32> <{', '.join(picks)}>"
         return self.code.value(self.type.times(len(picks)), f"shufflevector {operands}")
+
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes combined into one, by halves. Their number is a power of two."""
+        if self.type.lanes <= 2:
+            return self if self.type.lanes == 1 else combine(self.lane(0), self.lane(1))
+        half = self.type.lanes // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).folded(combine)
+
+    def any(self) -> Value:
+        """Whether any lane of bools is true."""
+        return self.view(Type(Kind.UNSIGNED, self.type.lanes)).differs(0)
 
 
 class Variable(Value):

@@ -1,0 +1,87 @@
+"""The CPU with generated code for what is hot, and NumPy's kernels for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mindrt.backend import (
+    Declined,
+    FusionSupport,
+    InputError,
+    Kernel,
+    LoopNest,
+    Node,
+    Options,
+    Recording,
+    dtypes,
+    loops_of,
+)
+from mindrt.backend import operators as op
+from mindrt_cpu.device import NumpyDevice
+from mindrt_cpu.native.arithmetic import ELEMENTWISE, REDUCTIONS
+from mindrt_cpu.native.jit import Compiler
+from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKernel
+from mindrt_cpu.native.recipes import RECIPES
+from mindrt_cpu.native.site import Frame, Site
+from mindrt_cpu.native.target import TARGETS, host_target
+
+SUPPORT = FusionSupport(
+    operators={*ELEMENTWISE, *REDUCTIONS, op.convert},
+    anchors={operator for operator, recipe in RECIPES.items() if recipe.is_anchor},
+)
+
+
+class NativeDevice(NumpyDevice):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        tiles = options.device_options.get("tiles")
+        if tiles not in (None, *TARGETS):
+            raise InputError(
+                f"the device option 'tiles' must be one of {', '.join(map(repr, TARGETS))}, not {tiles!r}."
+            )
+        self._compiler = Compiler(host_target(tiles))
+
+    @property
+    def compiles(self) -> int:  # type: ignore[override]  # core only reads it
+        return self._compiler.compilations
+
+    @property
+    def fusion(self) -> FusionSupport:
+        return SUPPORT
+
+    def target(self, detailed: bool = False) -> str:
+        target = self._compiler.target
+        return f"{self.name} ({target.processor}, {target.name})" if detailed else self.name
+
+    def kernel(self, node: Node) -> Kernel | Declined:
+        frame = Frame(node, self._compiler.target) if _has_native_dtypes(node) else None
+        if (
+            frame
+            and node.operator is op.reshape
+            and not (frame.input_layouts[0].order or frame.output_layouts[0].order)
+        ):
+            return ReshapeKernel(node)
+        nests = _native_nests(frame) if frame else Declined("native code has no such dtype")
+        if not isinstance(nests, Declined):
+            return NativeKernel(node, nests, self._compiler)
+        plain = self.plain_kernel(node)
+        return nests if isinstance(plain, Declined) else plain
+
+    def record(self, recording: Recording) -> Kernel:
+        return RecordedKernel(recording, self._compiler)
+
+
+def _has_native_dtypes(node: Node) -> bool:
+    return all(value.dtype in dtypes.ALL for value in (*node.inputs, *node.outputs))
+
+
+def _native_nests(frame: Frame) -> Sequence[LoopNest] | Declined:
+    """The nests of a node that native code can run. There are none where a recipe takes the whole node."""
+    recipe = RECIPES.get(frame.node.operator)
+    nests = () if recipe and not recipe.is_anchor else loops_of(frame.node, SUPPORT)
+    if isinstance(nests, Declined):
+        return nests
+    for site in [Site(frame, nest) for nest in nests if nest.anchor] if nests else [Site(frame)]:
+        if reason := RECIPES[site.operator].unless(site):
+            return Declined(reason)
+    return nests

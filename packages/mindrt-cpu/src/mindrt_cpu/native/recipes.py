@@ -1,0 +1,11 @@
+"""The operators that have native kernels of their own. All others are loop nests, or are left to NumPy."""
+
+from mindrt.backend import Operator
+from mindrt.backend import operators as op
+from mindrt_cpu.native import attention, product
+from mindrt_cpu.native.site import Recipe
+
+RECIPES: dict[Operator, Recipe] = {
+    op.matmul: product.RECIPE,
+    op.attention: attention.RECIPE,
+}

@@ -1,0 +1,127 @@
+"""What a kernel's description is made from: one node's operands and attributes, and what follows its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias, cast
+
+import numpy as np
+
+from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Shape, dims, loops
+from mindrt.backend import View as Strided
+from mindrt_cpu.native.codegen import Type
+from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
+from mindrt_cpu.native.steps import Body, Epilogue, element_of
+from mindrt_cpu.native.target import Target
+
+
+class Frame:
+    """The memory of one node's kernel. Each tensor is dense in its layout, and constants belong to the kernel."""
+
+    def __init__(self, node: Node, target: Target) -> None:
+        self.node, self.target = node, target
+        self.input_layouts: Sequence[Layout] = node.info.input_layouts if node.info else ()
+        self.output_layouts: Sequence[Layout] = node.info.output_layouts if node.info else ()
+        self.input_layouts = self.input_layouts or [DEFAULT_LAYOUT] * len(node.inputs)
+        self.output_layouts = self.output_layouts or [DEFAULT_LAYOUT] * len(node.outputs)
+        self.outputs = [Buffer(Role.OUTPUT, index, element_of(it.dtype)) for index, it in enumerate(node.outputs)]
+        self.workspaces: list[Dim] = []
+
+    def input(self, index: int) -> Memory:
+        value = self.node.inputs[index]
+        if value.constant is None:
+            return Buffer(Role.INPUT, index, element_of(value.dtype))
+        return Held(densified(value.constant, self.input_layouts[index]), element_of(value.dtype))
+
+    def body(self, nest: LoopNest) -> Body:
+        inputs = {step.input: self.input(step.input) for step in nest.steps if isinstance(step, loops.Load)}
+        return Body.of(nest, inputs, self.outputs)
+
+
+def densified(array: Array, layout: Layout) -> Array:
+    """The elements of `array` in the order of `layout`, copied only if they do not lie so already."""
+    return np.ascontiguousarray(array.transpose(layout.order) if layout.order else array)
+
+
+class Operand:
+    """A tensor that an operator reads."""
+
+    def __init__(self, frame: Frame, window: loops.Window) -> None:
+        self._frame, self._window = frame, window
+        self.dtype: DType = window.dtype
+        self.shape: Shape = window.view.shape
+        self.strides: Shape = window.view.strides
+
+    def broadcast_to(self, shape: Shape) -> Operand:
+        return Operand(self._frame, replace(self._window, view=self._window.view.broadcast_to(shape)))
+
+    @cached_property
+    def view(self) -> View:
+        return View(self._frame.input(self._window.input), self._window.view.offset, self.strides)
+
+    @property
+    def is_constant(self) -> bool:
+        return self._frame.node.inputs[self._window.input].constant is not None and not self._window.view.symbols
+
+    def constant(self) -> Array:
+        """The elements of an operand that `is_constant`. The kernel keeps them only if it also uses `view`."""
+        index, view = self._window.input, self._window.view
+        source, layout = self._frame.node.inputs[index].constant, self._frame.input_layouts[index]
+        assert source is not None and isinstance(view.offset, int)
+        if view == Strided.dense(source.shape, layout):
+            return source
+        shape, strides = cast("tuple[tuple[int, ...], tuple[int, ...]]", (view.shape, view.strides))
+        start = densified(source, layout).reshape(-1)[view.offset :]
+        return np.lib.stride_tricks.as_strided(start, shape, [it * start.itemsize for it in strides], writeable=False)
+
+
+class Site:
+    """One use of an operator that has a kernel of its own: the anchor of a nest, or else a whole node."""
+
+    def __init__(self, frame: Frame, nest: LoopNest | None = None) -> None:
+        self._frame, self._nest = frame, nest
+        self.target = frame.target
+        node, anchor = frame.node, nest.anchor if nest else None
+        self.operator = (anchor or node).operator
+        self.attributes: Mapping[str, object] = dict(anchor.attributes) if anchor else node.attributes
+        self.shape: Shape = nest.extents if nest else node.outputs[0].shape
+        """That of the result."""
+        whole = (
+            loops.Window(value.dtype, index, Strided.dense(value.shape, frame.input_layouts[index]))
+            for index, value in enumerate(node.inputs)
+        )
+        self.operands = [Operand(frame, window) for window in (anchor.operands if anchor else whole)]
+
+    def epilogue(self, order: Sequence[int] | None = None) -> Epilogue:
+        """What takes an anchor's results. Its positions follow the result's axes in `order`."""
+        assert self._nest, "only an anchor has an epilogue"
+        body = self._frame.body(self._nest)
+        return Epilogue(body if order is None else body.reordered(order))
+
+    def output(self, index: int) -> View:
+        """An output of a whole node."""
+        strides = self._frame.output_layouts[index].strides(self._frame.node.outputs[index].shape)
+        return View(self._frame.outputs[index], 0, strides)
+
+    def workspace(self, element: Type, shape: Shape) -> View:
+        """Room that all the kernel's descriptions share for the length of a launch."""
+        self._frame.workspaces.append(dims.product(shape) * element.itemsize)
+        memory = Buffer(Role.WORKSPACE, len(self._frame.workspaces) - 1, element)
+        return View(memory, 0, DEFAULT_LAYOUT.strides(shape))
+
+
+Objection: TypeAlias = Callable[[Site], str | None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an operator becomes native code."""
+
+    describe: Callable[[Site], Sequence[Description]]
+    """Gives the descriptions, which run one after the other. It may be slow: this is where weights are packed."""
+    unless: Objection
+    """Gives the reason why the operator cannot be served here, or None. Selection asks often, so it must be quick."""
+    is_anchor: bool = True
+    """Whether its one result goes through `Site.epilogue`. Otherwise it writes to each `Site.output` itself."""

@@ -1,0 +1,194 @@
+"""The straight code of a loop nest, evaluated at one point or at a vector of neighbouring points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from mindrt.backend import DType, LoopNest, loops
+from mindrt.backend import operators as op
+from mindrt_cpu.native.arithmetic import ELEMENTWISE, FIXED_POWERS, converted
+from mindrt_cpu.native.codegen import INT64, TYPES, UINT64, Index, Pointer, Type, Value, select, vector_of
+from mindrt_cpu.native.program import KernelCode, Memory
+
+
+def element_of(dtype: DType) -> Type:
+    return TYPES[dtype.name]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A nest, and the memory that its inputs and outputs stand for."""
+
+    nest: LoopNest
+    inputs: tuple[Memory, ...]
+    outputs: tuple[Memory, ...]
+
+    @staticmethod
+    def of(nest: LoopNest, inputs: Mapping[int, Memory], outputs: Sequence[Memory]) -> Body:
+        """Numbers the memory in order of use, so that nests which differ in nothing else share their code."""
+        read = list(dict.fromkeys(step.input for step in nest.steps if isinstance(step, loops.Load)))
+        written = list(dict.fromkeys(store.output for store in nest.stores))
+        steps = (replace(it, input=read.index(it.input)) if isinstance(it, loops.Load) else it for it in nest.steps)
+        stores = (replace(store, output=written.index(store.output)) for store in nest.stores)
+        nest = LoopNest(nest.extents, tuple(steps), tuple(stores), nest.reduced)
+        return Body(nest, tuple(inputs[index] for index in read), tuple(outputs[index] for index in written))
+
+    def reordered(self, order: Sequence[int]) -> Body:
+        """The same work with the axes nested in another order."""
+        extents = tuple(self.nest.extents[axis] for axis in order)
+        return replace(self, nest=self.nest.with_axes(extents, lambda strides: tuple(strides[axis] for axis in order)))
+
+
+def needed_for(nest: LoopNest, wanted: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+    """The steps, in order, that must be computed to get from those `known` to those `wanted`."""
+    have = set(known)
+    needed = set(wanted) - have
+    for number in reversed(range(len(nest.steps))):
+        if number in needed:
+            needed.update(operand for operand in loops.operands_of(nest.steps[number]) if operand not in have)
+    return sorted(needed)
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A place in the loops, with the values found so far. A step that is alike in all lanes stays a scalar."""
+
+    k: KernelCode
+    body: Body
+    position: Mapping[int, Index] = field(default_factory=dict)
+    """The index along each axis whose loop has been entered."""
+    known: dict[int, Value] = field(default_factory=dict)
+    lane_axis: int | None = None
+    lanes: int = 1
+    count: Value | None = None
+    """How many of the lanes exist, if perhaps not all."""
+
+    def at(self, axis: int, index: Index) -> Point:
+        return replace(self, position={**self.position, axis: index}, known=dict(self.known))
+
+    def across(self, axis: int, first: Index, lanes: int, count: Value | None = None) -> Point:
+        return replace(self.at(axis, first), lane_axis=axis, lanes=lanes, count=count)
+
+    def hoist(self, wanted: Iterable[int]) -> None:
+        """Compute as much of what leads to `wanted` as no inner loop changes."""
+        nest = self.body.nest
+        for number in needed_for(nest, wanted, self.known):
+            step = nest.steps[number]
+            ready = all(operand in self.known for operand in loops.operands_of(step))
+            if ready and not isinstance(step, loops.Reduce) and nest.varying[number] <= self.position.keys():
+                self.known[number] = self._compute(number, step)
+
+    def value(self, number: int) -> Value:
+        self.hoist([number])
+        return self.known[number]
+
+    def store(self, stores: Sequence[loops.Store]) -> None:
+        # All loads go first: the compiler cannot tell that a store leaves them alone.
+        for store, value in [(store, self.value(store.step)) for store in stores]:
+            self.write(store, value)
+
+    def write(self, store: loops.Store, value: Value) -> None:
+        target = self.address(self.body.outputs[store.output], store.access)
+        target.store(value.broadcast(self.lanes), self._lane_stride(store.access), self.count)
+
+    def read_back(self, store: loops.Store) -> Value:
+        source = self.address(self.body.outputs[store.output], store.access)
+        return source.load(self.lanes, self._lane_stride(store.access), self.count)
+
+    def address(self, memory: Memory, access: loops.Access) -> Pointer:
+        """Where the first lane lies, before any indirect terms."""
+        pointer = self.k.memory(memory) + self.k.stride(access.offset)
+        for axis, index in self.position.items():
+            if access.strides[axis] != 0:
+                pointer += index * self.k.stride(access.strides[axis])
+        return pointer
+
+    def _lane_stride(self, access: loops.Access) -> Index:
+        return 0 if self.lane_axis is None else self.k.stride(access.strides[self.lane_axis])
+
+    def _compute(self, number: int, step: loops.Step) -> Value:
+        match step:
+            case loops.Scalar():
+                return self.k.constant(step.value, element_of(step.dtype).computed)
+            case loops.Position():
+                return self._count(step.access).to(element_of(step.dtype).computed)
+            case loops.Load():
+                return self._load(step)
+            case loops.CheckedIndex():
+                return self._checked(number, self.known[step.operand].to(INT64), self.k.size(step.size))
+            case loops.Compute():
+                return self._apply(step)
+        raise AssertionError(f"{step} comes from the loops around the steps")
+
+    def _apply(self, step: loops.Compute) -> Value:
+        operands = [self.known[operand] for operand in step.operands]
+        if step.operator is op.convert:
+            return converted(operands[0], element_of(step.dtype))
+        last = self.body.nest.steps[step.operands[-1]]
+        if step.operator is op.power and operands[0].type.is_float and isinstance(last, loops.Scalar):
+            if last.value in FIXED_POWERS:
+                return FIXED_POWERS[last.value](operands[0])
+        return ELEMENTWISE[step.operator](*operands, **dict(step.attributes))
+
+    def _count(self, access: loops.Access) -> Value:
+        k = self.k
+        total = k.size(access.offset)
+        for axis, index in self.position.items():
+            total += index * k.stride(access.strides[axis])
+        for step, stride in access.indirect:
+            total += self.known[step] * k.stride(stride)
+        if self.lane_axis is not None and access.strides[self.lane_axis] != 0:
+            total += k.lane_numbers(self.lanes) * self._lane_stride(access)
+        return total
+
+    def _load(self, load: loops.Load) -> Value:
+        memory, access = self.body.inputs[load.input], load.access
+        if any(self.known[step].type.lanes > 1 for step, _ in access.indirect):
+            places = self._count(access)
+            places = select(self._existing(), places, places.lane(0))
+            return vector_of([self.k.memory(memory)[places.lane(lane)] for lane in range(self.lanes)])
+        source = self.address(memory, access)
+        for step, stride in access.indirect:
+            source += self.known[step] * self.k.stride(stride)
+        if self.lane_axis is None or access.strides[self.lane_axis] == 0:
+            return source.load()
+        return source.load(self.lanes, self._lane_stride(access), self.count)
+
+    def _existing(self) -> Value:
+        return self.k.lane_numbers(self.lanes) < (self.lanes if self.count is None else self.count)
+
+    def _checked(self, site: int, index: Value, size: Value) -> Value:
+        k, lanes = self.k, index.type.lanes
+        wrapped = select(index < 0, index + size, index)
+        outside = wrapped.to(UINT64) >= size.to(UINT64)
+        if lanes > 1:
+            outside &= self._existing()
+        with k.when(outside.any(), likely=False):
+            culprit = index.lane(0)
+            for lane in reversed(range(lanes)):
+                culprit = select(outside.lane(lane), index.lane(lane), culprit)
+            k.fail(site, culprit)
+        return wrapped
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What a kernel does with its results before they leave the cache. A position has an index for each axis."""
+
+    body: Body
+
+    def prefetch(self, k: KernelCode, position: Sequence[Value]) -> None:
+        """Ask for the memory that `finish` will stream through. What every row reads is in the cache already."""
+        body, point = self.body, Point(k, self.body, dict(enumerate(position)))
+        touched = [(body.inputs[it.input], it.access) for it in body.nest.steps if isinstance(it, loops.Load)]
+        for memory, access in (*touched, *((body.outputs[it.output], it.access) for it in body.nest.stores)):
+            if access.strides[-1] != 0 and any(stride != 0 for stride in access.strides[:-1]):
+                point.address(memory, access).prefetch()
+
+    def finish(self, k: KernelCode, position: Sequence[Value], results: Value, count: Value | None) -> None:
+        """Take the first `count` lanes of `results`, or all. They lie from `position` on along the last axis."""
+        nest = self.body.nest
+        known = {number: results for number, step in enumerate(nest.steps) if isinstance(step, loops.AnchorResult)}
+        point = Point(k, self.body, dict(enumerate(position)), known, len(position) - 1, results.type.lanes, count)
+        point.store(nest.stores)
