@@ -1,5 +1,8 @@
 """Matrix products and attention."""
 
+import math
+from collections.abc import Callable
+
 from mindrt.ir import Dim, Fusion, Value, ValueType, dims, dtypes, operator, require
 from mindrt.operators.elementwise import add, cast, equal, less_equal, multiply, where, widened
 from mindrt.operators.movement import arange, broadcast_to, expand_dims, matrix_transpose, reshape, squeeze
@@ -18,9 +21,9 @@ def matmul(a: Value, b: Value) -> ValueType:
     return ValueType(common_dtype(a, b, among=dtypes.NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
 
 
-def dot(a: Value, b: Value) -> Value:
+def dot(a: Value, b: Value, multiply_matrices: Callable[[Value, Value], Value] = matmul) -> Value:
     """NumPy's `a @ b`, in which either side may be a vector."""
-    product = matmul(expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b)
+    product = multiply_matrices(expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b)
     return squeeze(product, *[axis for axis, side in ((-2, a), (-1, b)) if side.rank == 1])
 
 
@@ -39,8 +42,8 @@ def attention(
 
     Keys and values may have fewer heads: each then serves a group of neighbouring query heads. `mask` broadcasts to
     [batch, heads, queries, keys], and is added if it holds floats; False in a bool mask counts as -inf. With a
-    `causal_offset`, query `i` sees the keys up to `i + causal_offset` only. A row whose scores are all -inf gives NaN, as
-    the formula does, or zeros under `zero_masked_rows`.
+    `causal_offset`, query `i` sees the keys up to `i + causal_offset` only. A row whose scores are all -inf gives NaN,
+    as the formula does, or zeros under `zero_masked_rows`.
     """
     facts = ("the query {}, key {} and value {} do not fit together", query.type, key.type, value.type)
     require(query.rank == key.rank == value.rank == 4, *facts)
@@ -63,6 +66,20 @@ def repeat_heads(x: Value, heads: Dim) -> Value:
     return reshape(repeated, shape=(batch, heads, length, size))
 
 
+def mask_scores(scores: Value, mask: Value | None, causal_offset: Dim | None) -> Value:
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype == dtypes.BOOL else add(scores, widened(mask))
+    if causal_offset is None:
+        return scores
+    queries, keys = scores.shape[2:]
+    return where(less_equal(arange(0, keys), expand_dims(arange(causal_offset, queries), 1)), scores, -math.inf)
+
+
+def softmax_or_zeros(scores: Value) -> Value:
+    """The softmax of each row, or zeros where all of it is masked."""
+    return where(equal(reduce_max(scores, axes=(3,)), -math.inf), 0, softmax(scores, axes=(3,)))
+
+
 @attention.decomposes
 def _(
     query: Value,
@@ -74,15 +91,7 @@ def _(
     causal_offset: Dim | None,
     zero_masked_rows: bool,
 ) -> Value:
-    hidden = float("-inf")
     key, value = (repeat_heads(widened(x), query.shape[1]) for x in (key, value))
-    scores = multiply(matmul(widened(query), matrix_transpose(key)), scale)
-    if mask is not None:
-        scores = where(mask, scores, hidden) if mask.dtype == dtypes.BOOL else add(scores, widened(mask))
-    if causal_offset is not None:
-        visible = less_equal(arange(0, key.shape[2]), expand_dims(arange(causal_offset, query.shape[2]), 1))
-        scores = where(visible, scores, hidden)
-    weights = softmax(scores, axes=(3,))
-    if zero_masked_rows:
-        weights = where(equal(reduce_max(scores, axes=(3,)), hidden), 0, weights)
+    scores = mask_scores(multiply(matmul(widened(query), matrix_transpose(key)), scale), mask, causal_offset)
+    weights = softmax_or_zeros(scores) if zero_masked_rows else softmax(scores, axes=(3,))
     return cast(matmul(weights, value), query.dtype)

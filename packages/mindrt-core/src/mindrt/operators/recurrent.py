@@ -12,10 +12,21 @@ from typing import Literal, TypeAlias
 
 from mindrt.ir import Value, ValueType, constant, dtypes, operator, require
 from mindrt.operators.control import loop
-from mindrt.operators.elementwise import add, cast, multiply, relu, sigmoid, subtract, tanh, widened
-from mindrt.operators.indexing import take
+from mindrt.operators.elementwise import add, cast, less, multiply, relu, sigmoid, subtract, tanh, where, widened
+from mindrt.operators.indexing import pick, take, take_along_axis
 from mindrt.operators.linear import matmul
-from mindrt.operators.movement import concat, expand_dims, narrow, reshape, scalar_of, split, squeeze
+from mindrt.operators.movement import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    iota,
+    narrow,
+    reshape,
+    scalar_of,
+    split,
+    squeeze,
+)
 from mindrt.operators.rules import common_dtype, require_exact_shape
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -59,13 +70,33 @@ def lstm(projected: Value, recurrence: Value, hidden: Value, cell: Value) -> Seq
 
 
 @lstm.decomposes
-def _(projected: Value, recurrence: Value, hidden: Value, cell: Value) -> Sequence[Value]:
-    def step(x: Value, hidden: Value, cell: Value) -> Sequence[Value]:
-        entry, output, forget, candidate = split(add(x, matmul(hidden, weights)), 1, (hidden.shape[1],) * 4)
-        cell = add(multiply(sigmoid(forget), cell), multiply(sigmoid(entry), tanh(candidate)))
-        return multiply(sigmoid(output), tanh(cell)), cell
+def lstm_by_steps(
+    projected: Value,
+    recurrence: Value,
+    hidden: Value,
+    cell: Value,
+    *,
+    gate: Activation = sigmoid,
+    activation: Activation = tanh,
+    squash: Activation = tanh,
+    peepholes: Value | None = None,
+    coupled: bool = False,
+) -> Sequence[Value]:
+    """Through `peepholes` the three gates also see the cell. If `coupled`, the cell forgets as much as it takes in."""
+    weights, size = widened(recurrence), recurrence.shape[0]
+    views = split(widened(peepholes), 0, (size,) * 3) if peepholes else []
 
-    weights = widened(recurrence)
+    def step(x: Value, hidden: Value, cell: Value) -> Sequence[Value]:
+        totals = split(add(x, matmul(hidden, weights)), 1, (size,) * 4)
+
+        def opening(index: int, cell: Value) -> Value:
+            return gate(add(totals[index], multiply(views[index], cell)) if views else totals[index])
+
+        entry = opening(0, cell)
+        kept = subtract(1, entry) if coupled else opening(2, cell)
+        cell = add(multiply(kept, cell), multiply(entry, activation(totals[3])))
+        return multiply(opening(1, cell), squash(cell)), cell
+
     return recur(step, projected, hidden, cell)
 
 
@@ -122,3 +153,29 @@ def _(projected: Value, recurrence: Value, hidden: Value, *, activation: str) ->
 def rnn_by_steps(projected: Value, recurrence: Value, hidden: Value, activation: Activation) -> Value:
     weights = widened(recurrence)
     return recur(lambda x, hidden: [activation(add(x, matmul(hidden, weights)))], projected, hidden)[0]
+
+
+def run_recurrent(
+    layer: Callable[[Value], Sequence[Value]], projected: Value, *, reverse: bool = False, lengths: Value | None = None
+) -> list[Value]:
+    """The output at each step, then each last state, of a `layer` that maps `projected` to its histories.
+
+    With int64 `lengths`, one for each sequence of the batch, the outputs past a sequence's end are zero.
+    """
+    steps, batch = projected.shape[:2]
+    if lengths is None:
+        histories = layer(flip(projected, 0) if reverse else projected)
+        outputs = narrow(histories[0], 0, 1, steps)
+        return [flip(outputs, 0) if reverse else outputs, *(pick(history, 0, -1) for history in histories)]
+
+    def at_steps(x: Value, chosen: Value) -> Value:
+        return take_along_axis(x, broadcast_to(chosen, shape=(chosen.shape[0], batch, x.shape[2])), axis=0)
+
+    require_exact_shape(lengths, (batch,), "the sequence lengths")
+    ends, step = reshape(lengths, shape=(1, batch, 1)), reshape(iota(size=steps), shape=(steps, 1, 1))
+    within = less(step, ends)
+    mirrored = where(within, subtract(subtract(ends, 1), step), step)
+    histories = layer(at_steps(projected, mirrored) if reverse else projected)
+    outputs = where(within, narrow(histories[0], 0, 1, steps), 0)
+    lasts = (squeeze(at_steps(history, ends), 0) for history in histories)
+    return [at_steps(outputs, mirrored) if reverse else outputs, *lasts]

@@ -4,22 +4,20 @@ Coordinates and weights are small float64 tensors, built from ordinary operators
 and follow the sizes where they are not.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Literal, TypeAlias
 
-from mindrt.ir import Dim, Value, ValueType, constant, dims, dtypes, operator, require
+from mindrt.ir import Dim, Value, ValueType, dims, dtypes, operator, require
 from mindrt.operators.elementwise import (
     absolute,
     add,
     cast,
     ceil,
-    clip,
     divide,
     equal,
     floor,
     less,
-    maximum,
+    minimum,
     multiply,
     relu,
     subtract,
@@ -82,7 +80,8 @@ def source_coordinates(size: Dim, count: Dim, alignment: Alignment, scale: Value
 
 
 def clamp_positions(positions: Value, size: Dim) -> Value:
-    return clip(cast(positions, dtypes.INT64), 0, scalar_of(size - 1))
+    """Whole floats as the nearest valid positions on an axis. NaN, which no integer can hold, becomes 0."""
+    return cast(where(less(0, positions), minimum(positions, scalar_of(size - 1, positions.dtype)), 0), dtypes.INT64)
 
 
 def take_nearest(x: Value, axis: int, coordinates: Value, rounding: Rounding) -> Value:
@@ -130,7 +129,6 @@ def interpolate(
     edge, or under `exclude_outside` leave their weight to the others.
     """
     size, (count,) = x.shape[axis], coordinates.shape
-    weigh: Callable[[Value], Value] = linear_weight if cubic is None else lambda d: cubic_weight(d, cubic)
     reach: Dim = 1 if cubic is None else 2
     if antialias:
         # A bound on reach / scale, whichever way `count` was rounded.
@@ -138,10 +136,12 @@ def interpolate(
     centres = expand_dims(coordinates, 1)
     neighbours = add(floor(centres), cast(arange(1 - reach, 2 * reach), dtypes.FLOAT64))
     distances, positions = absolute(subtract(neighbours, centres)), clamp_positions(neighbours, size)
-    weights = weigh(divide(distances, maximum(divide(1, antialias), 1)) if antialias else distances)
+    if antialias:
+        distances = multiply(distances, minimum(antialias, 1))
+    weights = linear_weight(distances) if cubic is None else cubic_weight(distances, cubic)
     if exclude_outside:
         weights = where(equal(cast(positions, dtypes.FLOAT64), neighbours), weights, 0)
     if antialias or exclude_outside:
         total = reduce_sum(weights, axes=(1,))
-        weights = divide(weights, where(equal(total, 0), constant(1.0), total))
+        weights = divide(weights, where(equal(total, 0), 1, total))
     return resample(x, positions, cast(weights, dtypes.accumulator(x.dtype)), axis=axis)
