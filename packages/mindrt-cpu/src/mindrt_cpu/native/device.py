@@ -65,7 +65,10 @@ class NativeDevice(NumpyDevice):
         if not isinstance(nests, Declined):
             return NativeKernel(node, nests, self._compiler)
         plain = self.plain_kernel(node)
-        return nests if isinstance(plain, Declined) else plain
+        if isinstance(plain, Declined):
+            return nests
+        plain.note = nests.reason
+        return plain
 
     def record(self, recording: Recording) -> Kernel:
         return RecordedKernel(recording, self._compiler)

@@ -53,19 +53,19 @@ class Held:
 
 
 class Passed(Expression):
-    """A known number that is an argument all the same, so that kernels which differ in it share their code."""
+    """A size with an argument of its own, even if it is known, so that kernels which differ in it share their code."""
 
-    __slots__ = ("number",)
+    __slots__ = ("dim",)
 
-    def __init__(self, number: int) -> None:
-        super().__init__((), (number, number))
-        self.number = number
+    def __init__(self, dim: Dim) -> None:
+        super().__init__((dim,), dim.bounds if isinstance(dim, Expression) else (dim, dim))
+        self.dim = dim
 
     def evaluate(self, lookup: Callable[[Dim], int]) -> int:
-        return self.number
+        return lookup(self.dim)
 
     def format(self, depth: int) -> str:
-        return str(self.number)
+        return str(self.dim)
 
 
 Memory: TypeAlias = Buffer | Held

@@ -2,10 +2,12 @@
 
 from mindrt.backend import Operator
 from mindrt.backend import operators as op
-from mindrt_cpu.native import attention, product
+from mindrt_cpu.native import attention, block_product, integer_product, product
 from mindrt_cpu.native.site import Recipe
 
 RECIPES: dict[Operator, Recipe] = {
     op.matmul: product.RECIPE,
+    op.integer_matmul: integer_product.RECIPE,
+    op.block_matmul: block_product.RECIPE,
     op.attention: attention.RECIPE,
 }

@@ -115,9 +115,9 @@ class Tape:
         self._table = array("q")
         places: dict[Dim, int] = {0: 0}
 
-        def terms(argument: Argument, step: Step) -> tuple[int, int, int]:
+        def terms(argument: Argument | int, step: Step) -> tuple[int, int, int]:
             if isinstance(argument, Passed):
-                return argument.number, 0, _NO_ARRAY
+                return terms(argument.dim, step)
             found = step.locate(argument) if isinstance(argument, Buffer) else argument
             if isinstance(found, Held):
                 self._held.append(found)

@@ -1,0 +1,1 @@
+"""Kernels that slide a window over a channels-last tensor: convolution and pooling, at any rank."""

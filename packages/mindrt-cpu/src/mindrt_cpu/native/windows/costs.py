@@ -1,0 +1,61 @@
+"""Whether a convolution goes by Winograd's method, and in which tiles. Weights are transformed at load, so this is
+decided once, on a guess at the sizes that are not known yet.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from mindrt.backend import Dim, Shape, Sizes, dims
+from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
+from mindrt_cpu.native.windows.winograd import MOST_CHANNELS, MOST_POINTS
+
+_LEAST_CHANNELS = 16
+_TYPICAL_SIDE = 256
+"""The guess for each symbol in a spatial size. That in a batch size is 1."""
+_ROWS_PER_FETCH = 14
+"""A weight takes as long to come from memory as to be multiplied by so many rows."""
+_TRANSFORM_COST = 5
+"""Of a channel or a filter at one point of one tile, in multiply-adds."""
+_LEAST_GAIN = 1.05
+"""What more points must bring, since they cost memory and accuracy."""
+
+
+def choose_tilings(
+    weights: tuple[int, ...], batch: Dim, counts: Shape, dilations: Sequence[int]
+) -> tuple[Tiling, ...] | None:
+    """For `weights` of that shape and `counts` results along each axis. None means that the direct method is faster."""
+    filters, channels, *window = weights
+    if not _LEAST_CHANNELS <= channels <= MOST_CHANNELS:
+        return None
+    images, sides = _guess(batch, 1), [_guess(count, _TYPICAL_SIDE) for count in counts]
+
+    def cost(rows: int, points: int, overhead: float) -> float:
+        return points * (math.hypot(rows, _ROWS_PER_FETCH) * channels * max(filters, 16) + rows * overhead)
+
+    best, least = None, cost(images * math.prod(sides), math.prod(window), 2 * channels)
+    for points, tilings in sorted(_candidates(window), key=lambda candidate: candidate[0]):
+        tiles = (-(-side // (it.results * gap)) * gap for side, it, gap in zip(sides, tilings, dilations, strict=True))
+        estimate = cost(images * math.prod(tiles), points, _TRANSFORM_COST * (channels + filters))
+        if estimate * _LEAST_GAIN < least:
+            best, least = tilings, estimate
+    return best
+
+
+def _candidates(window: Sequence[int]) -> Iterator[tuple[int, tuple[Tiling, ...]]]:
+    """Rounding errors multiply across axes, so the limit on a tile's points is also one on those errors."""
+    choices = [
+        [Tiling(1, 1)] if taps == 1 else [Tiling(points + 1 - taps, taps) for points in POINT_COUNTS if points > taps]
+        for taps in window
+    ]
+    for tilings in itertools.product(*choices):
+        points = math.prod(it.points for it in tilings)
+        # Axes of one window are tiled alike, which keeps the compiled transforms few.
+        if 1 < points <= MOST_POINTS and len(set(tilings)) == len(set(window)):
+            yield points, tilings
+
+
+def _guess(size: Dim, symbol: int) -> int:
+    return max(Sizes(dict.fromkeys(dims.symbols_of([size]), symbol))[size], 1)

@@ -1,0 +1,206 @@
+"""Convolution as a matrix product: a row for each result pixel, a column for each filter, the window as the depth.
+
+A transposed convolution of stride `s` is `s` ordinary ones, its phases. Each has some of the taps and gives every
+`s`th result, so nothing is multiplied by an inserted zero and nothing is added to memory twice.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mindrt.backend import Array, Dim
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, PackedPanels, Panels, multiply_block, split_product
+from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, ceil_divide, minimum, select
+from mindrt_cpu.native.panels import pack_weights
+from mindrt_cpu.native.program import Held, KernelCode, View, unravel
+from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.tile import Rows
+from mindrt_cpu.native.windows.geometry import Image, Outlet, Positions, Span
+from mindrt_cpu.native.windows.patches import copy_patches, runs
+
+
+class Patches(enum.Enum):
+    """How windows become rows."""
+
+    IN_PLACE = enum.auto()
+    """Each is one pixel of a dense image, which is the matrix already."""
+    JOINED = enum.auto()
+    """They are copied, and the taps along the last axis are one run in memory."""
+    TAP_BY_TAP = enum.auto()
+
+
+@dataclass(frozen=True)
+class DirectConvolution:
+    image: Image
+    groups: Dim
+    filters: Dim
+    """In one group."""
+    weights: Held | View
+    """What `pack_filters` gave, or a view whose axes are [groups, filters, channels, *window]."""
+    transposed: bool
+    """If so, tap `j` of the input at `i` adds to the result at `i * stride + j * dilation - before`."""
+    patches: Patches
+    outlet: Outlet
+
+    def emit(self, k: KernelCode) -> None:
+        image, spans = self.image, self.image.spans(k)
+        batch, channels, filters, groups = map(k.size, (image.batch, image.channels, self.filters, self.groups))
+        periods = [span.stride if self.transposed else k.index(1) for span in spans]
+        most_rows = _product(batch, map(ceil_divide, (span.count for span in spans), periods))
+        most_depth = _product(channels, (_most_taps(span) if self.transposed else span.window for span in spans))
+        least_panels = 1 if self.patches is Patches.IN_PLACE else 8
+        block = split_product(k, [_product(groups, periods)], most_rows, filters, most_depth, least_panels)
+        group, *residues = unravel(block.batch[0], [groups, *periods])
+
+        phases = list(map(_Phase.at_residue, spans, residues) if self.transposed else map(_Phase.whole, spans))
+        spans = [phase.span for phase in phases]
+        extents = [batch, *(span.count for span in spans)]
+        block = replace(block, rows=minimum(block.rows, _product(batch, extents[1:]) - block.first_row))
+        with k.when(block.rows <= 0):
+            k.give()
+        pixels = Positions.count_out(k, extents, block.first_row, block.rows, BLOCK_ROWS)
+        source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
+
+        def left(start: Value, length: Value) -> Rows:
+            if self.patches is Patches.IN_PLACE:
+                return Rows(source + start, spans[-1].step).after(block.first_row)
+            joined = self.patches is Patches.JOINED
+            return copy_patches(k, image, source, spans, pixels, block.rows, (start, length), joined)
+
+        right: Panels
+        if isinstance(self.weights, Held):
+            columns = ceil_divide(filters, k.target.panel_width) * k.target.panel_width
+            right = PackedPanels(k.memory(self.weights) + block.batch[0] * columns * most_depth, most_depth)
+        else:
+            right = _CopiedFilters(k, self.weights, group, channels, phases)
+        results = _Results(k, self.outlet, pixels, block.first_row, phases, group * filters)
+        multiply_block(k, block, _product(channels, (span.window for span in spans)), left, right, results)
+
+
+def pack_filters(filters: Array, target: Target, phase_taps: Sequence[Sequence[Sequence[int]]]) -> Held:
+    """Filters [groups, filters, channels, *window] as one packed matrix for each group and phase.
+
+    `phase_taps[axis][residue]` lists a phase's taps in the order of the inputs that they meet.
+    """
+    groups, count, channels, *_ = filters.shape
+    by_tap = np.moveaxis(filters, (1, 2), (-1, -2))
+    phases = list(itertools.product(*phase_taps))
+    depth = max(channels * int(np.prod(list(map(len, taps)))) for taps in phases)
+    matrices = np.zeros((groups, len(phases), depth, count), filters.dtype)
+    for number, taps in enumerate(phases):
+        matrix = by_tap[:, *np.ix_(*taps)].reshape(groups, -1, count)
+        matrices[:, number, : matrix.shape[1]] = matrix
+    return pack_weights(matrices, target)
+
+
+def transposed_taps(window: int, stride: int, dilation: int) -> list[list[int]]:
+    """Each phase's taps along one axis, as `_Phase.at_residue` finds them."""
+    return [[tap for tap in reversed(range(window)) if tap * dilation % stride == residue] for residue in range(stride)]
+
+
+def _product(first: Value, others: Iterable[Value]) -> Value:
+    return functools.reduce(operator.mul, others, first)
+
+
+def _most_taps(span: Span) -> Value:
+    """No phase has more taps than that of residue 0."""
+    return _Phase.at_residue(span, span.size.like(0)).span.window
+
+
+@dataclass(frozen=True, eq=False)
+class _Phase:
+    """An ordinary convolution along one axis, with evenly spaced taps of the filter and results of the whole."""
+
+    span: Span
+    first_tap: Value
+    tap_step: Value
+    first_result: Value
+    result_step: Value
+
+    @staticmethod
+    def whole(span: Span) -> _Phase:
+        zero, one = span.size.like(0), span.size.like(1)
+        return _Phase(span, zero, one, zero, one)
+
+    @staticmethod
+    def at_residue(span: Span, residue: Value) -> _Phase:
+        """The part of a transposed convolution that has the taps with `tap * dilation % stride == residue`."""
+        k = residue.code
+        taps, last, gap = k.variable(0), k.variable(0), k.variable(0)
+        with k.loop(0, span.window) as tap, k.when((tap * span.dilation % span.stride).equals(residue)):
+            gap.set(select(taps > 0, tap - last, 0))
+            last.set(tap)
+            taps += 1
+        first = (residue - span.before) % span.stride
+        part = replace(
+            span,
+            count=ceil_divide(span.count - first, span.stride),
+            window=taps.get(),
+            stride=k.index(1),
+            dilation=gap * span.dilation // span.stride,
+            before=(last * span.dilation - first - span.before) // span.stride,
+        )
+        return _Phase(part, last.get(), -gap, first, span.stride)
+
+
+@dataclass(frozen=True, eq=False)
+class _CopiedFilters:
+    """Weights that come at run time, of which each panel is copied just before its use."""
+
+    k: KernelCode
+    weights: View
+    group: Value
+    channels: Value
+    phases: Sequence[_Phase]
+
+    def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
+        k, width = self.k, self.k.target.panel_width
+        panel, (across, down) = k.scratch(FLOAT32, BLOCK_DEPTH * width), map(k.stride, self.weights.strides[1:3])
+        with runs(start, length, self.channels) as (number, first, size):
+            indices = unravel(number, [phase.span.window for phase in self.phases])
+            tap = [phase.first_tap + index * phase.tap_step for phase, index in zip(self.phases, indices, strict=True)]
+            corner = self.weights.at(k, self.group, column, first - number * self.channels, *tap)
+            with k.loop(0, size) as i:
+                (panel + (first - start + i) * width).store((corner + i * down).load(width, across, count))
+        return panel
+
+    def origin(self, column: Value, start: Value) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class _Results:
+    """Turns the product's rows and columns back into pixels and channels."""
+
+    k: KernelCode
+    outlet: Outlet
+    pixels: Positions
+    first_row: Value
+    phases: Sequence[_Phase]
+    first_channel: Value
+
+    def prefetch(self, row: Value, column: Value) -> None:
+        self.outlet.prefetch(self.k, self._pixel(row), self.first_channel + column)
+
+    def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
+        k, lanes, pixel = self.k, self.k.target.lanes, self._pixel(row)
+        for first in range(0, sums.type.lanes, lanes):
+            with k.when(count > first):
+                length = minimum(count - first, lanes) if self.outlet.ragged else None
+                self.outlet.epilogue.finish(
+                    k, (*pixel, self.first_channel + column + first), sums.shuffle(range(first, first + lanes)), length
+                )
+
+    def _pixel(self, row: Value) -> list[Value]:
+        batch, *indices = self.pixels[row - self.first_row]
+        return [
+            batch,
+            *(it.first_result + index * it.result_step for it, index in zip(self.phases, indices, strict=True)),
+        ]

@@ -1,0 +1,129 @@
+"""Copies windows into the rows of a matrix, a cache-sized block at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS
+from mindrt_cpu.native.codegen import (
+    FLOAT32,
+    INT64,
+    Code,
+    Pointer,
+    Type,
+    Value,
+    ceil_divide,
+    maximum,
+    minimum,
+    select,
+)
+from mindrt_cpu.native.product import STAGED_PITCH
+from mindrt_cpu.native.program import KernelCode, unravel
+from mindrt_cpu.native.tile import Rows
+from mindrt_cpu.native.windows.geometry import Image, Positions, Span
+
+
+@contextmanager
+def runs(start: Value, length: Value, run: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """A loop over the runs of `run` depths that a block meets. It gives each one's number, first depth and length."""
+    with start.code.loop(start // run, ceil_divide(start + length, run)) as number:
+        first = maximum(number * run, start)
+        yield number, first, minimum(number * run + run, start + length) - first
+
+
+def copy_patches(
+    k: KernelCode,
+    image: Image,
+    source: Pointer,
+    spans: Sequence[Span],
+    pixels: Positions,
+    rows: Value,
+    depths: tuple[Value, Value],
+    joined: bool,
+) -> Rows:
+    """For each of `rows` pixels, part of its window in the order [*taps, channels]. `depths` is its start and length."""
+    staged = k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH)
+    # Short rows lie close together, so that they stay in the level-1 cache.
+    pitch = (depths[1] + 31) & -16
+    routine = _CopyPatches(source.element, len(spans), k.target.lanes if image.has_adjacent_channels else 1, joined)
+    layout = map(k.size, (image.view.strides[0], image.view.strides[-1], image.channels))
+    geometry = [getattr(span, field.name) for span in spans for field in fields(Span)]
+    k.call(routine, staged, pitch, pixels.table, rows, *depths, source, *layout, *geometry)
+    return Rows(staged, pitch)
+
+
+@dataclass(frozen=True)
+class _CopyPatches:
+    element: Type
+    rank: int
+    lanes: int
+    joined: bool
+    """Whether the taps along the last axis follow each other in memory, and so are copied as one run."""
+
+    def emit(self, k: Code) -> None:
+        staged, pitch, table, rows, start, length, source, batch_step, channel_step, channels = k.parameters(10)
+        spans = [Span(*k.parameters(len(fields(Span)))) for _ in range(self.rank)]
+        pixels = Positions(k.pointer(table, INT64), self.rank + 1)
+        pieces, count = self._list_pieces(k, spans, channels, channel_step, start, length)
+        with k.loop(0, rows) as row:
+            batch, *pixel = pixels[row]
+            corner = [index * span.stride - span.before for index, span in zip(pixel, spans, strict=True)]
+            window = k.pointer(source, self.element) + batch * batch_step + _offset(spans, corner)
+            patch = k.pointer(staged, FLOAT32) + row * pitch
+            far = [index + (span.window - 1) * span.dilation for index, span in zip(corner, spans, strict=True)]
+            with k.when(_all_held(spans, corner) & _all_held(spans, far), likely=True), k.loop(0, count) as piece:
+                place, size, offset, *_ = pieces[piece]
+                self._copy(patch + place, window + offset, channel_step, size)
+            with k.otherwise(), k.loop(0, count) as piece:
+                place, size, offset, skipped, *tap = pieces[piece]
+                with k.loop(0, size, k.target.lanes) as i:
+                    (patch + place + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
+                *outer, last = map(operator.add, corner, tap)
+                first = last * channels + skipped
+                low, high = maximum(-first, 0), minimum(spans[-1].size * channels - first, size)
+                held = select(_all_held(spans, outer), high - low, 0) if outer else high - low
+                self._copy(patch + place + low, window + offset + low * channel_step, channel_step, held)
+
+    def _list_pieces(
+        self, k: Code, spans: list[Span], channels: Value, channel_step: Value, start: Value, length: Value
+    ) -> tuple[Positions, Value]:
+        """For each run: its place in a row, its length, its offset in a window, the depths cut off it, and its tap."""
+        windows = [span.window for span in spans]
+        run, extents = (channels * windows[-1], [*windows[:-1], k.index(1)]) if self.joined else (channels, windows)
+        words = 4 + self.rank
+        table, count = k.stack(INT64, BLOCK_DEPTH * words), k.variable(0)
+        with runs(start, length, run) as (number, first, size):
+            tap = [index * span.dilation for index, span in zip(unravel(number, extents), spans, strict=True)]
+            skipped = first - number * run
+            for word, value in enumerate(
+                [first - start, size, _offset(spans, tap) + skipped * channel_step, skipped, *tap]
+            ):
+                table[count * words + word] = value
+            count += 1
+        return Positions(table, words), count
+
+    def _copy(self, target: Pointer, source: Pointer, step: Value, count: Value) -> None:
+        k, lanes = target.code, self.lanes
+        if lanes == 1:
+            with k.loop(0, count) as i:
+                target[i] = source[i * step]
+            return
+        with k.when(count >= lanes, likely=True):
+            # The last vector overlaps its neighbour, so nothing past the run is read.
+            with k.loop(0, count - lanes, lanes) as i:
+                (target + i).store((source + i).load(lanes))
+            (target + count + -lanes).store((source + count + -lanes).load(lanes))
+        with k.otherwise(), k.loop(0, count) as i:
+            target[i] = source[i]
+
+
+def _offset(spans: Sequence[Span], position: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, (index * span.step for index, span in zip(position, spans, strict=True)))
+
+
+def _all_held(spans: Sequence[Span], position: Sequence[Value]) -> Value:
+    return functools.reduce(operator.and_, map(Span.holds, spans, position))
