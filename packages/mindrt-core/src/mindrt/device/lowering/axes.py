@@ -10,10 +10,13 @@ from mindrt.ir import Dim, Shape, View, dims
 Run = tuple[Dim, int | None]
 """Neighbouring loops as one: its extent, and the loop whose strides it has. None stands for a loop that is made up."""
 
+_SIDES = {op.matmul: ((0,), (1,)), op.integer_matmul: ((0, 2), (1, 3)), op.block_matmul: ((0,), ())}
+"""For each product, the operands that have its rows, and those that have its columns and its batch."""
+
 
 def tidy(nest: LoopNest) -> LoopNest:
     if nest.anchor:
-        return _fold_batch(nest, nest.anchor) if nest.anchor.operator is op.matmul else nest
+        return _fold_batch(nest, nest.anchor) if nest.anchor.operator in _SIDES else nest
     strides = [access.strides for access in nest.accesses()]
     count = len(nest.extents) - nest.reduced
     # A whole row's store says how the reduced axes lie; failing that, the first access that walks along them does.
@@ -54,16 +57,26 @@ def _fold_batch(nest: LoopNest, anchor: Anchor) -> LoopNest:
     """A batch of products with one right operand is one product with more rows, which reads that operand less often."""
     *batch, rows, columns = nest.extents
     last = len(batch)
-    left, right = (x.view.broadcast_to((*batch, *x.view.shape[-2:])) for x in anchor.operands)
-    # The right operand does not move along the rows, so only axes along which it stays can join them.
-    accesses = [left.strides, (*right.strides[:last], 0), *(access.strides for access in nest.accesses())]
-    runs = _runs(nest.extents, range(last + 1), accesses)
-    if rows == 1 and _select(right.strides, runs[-1:]) != (0,):
+    lefts, rights = (
+        {place: _as_matrices(anchor.operands[place].view, batch) for place in side} for side in _SIDES[anchor.operator]
+    )
+    lefts = {place: x.broadcast_to((*batch, rows, x.shape[-1])) for place, x in lefts.items()}
+    # The right side does not move along the rows, so only axes along which it stays can join them.
+    accesses = [*(x.strides for x in lefts.values()), *((*x.strides[:last], 0) for x in rights.values())]
+    runs = _runs(nest.extents, range(last + 1), [*accesses, *(access.strides for access in nest.accesses())])
+    if rows == 1 and any(_select(x.strides, runs[-1:]) != (0,) for x in rights.values()):
         runs.append((1, None))
     sizes = tuple(extent for extent, _ in runs)
-    views = (
-        View((*sizes, left.shape[-1]), (*_select(left.strides, runs), left.strides[-1]), left.offset),
-        View((*sizes[:-1], *right.shape[-2:]), (*_select(right.strides, runs[:-1]), *right.strides[-2:]), right.offset),
-    )
-    operands = tuple(replace(window, view=view) for window, view in zip(anchor.operands, views, strict=True))
+    views = {
+        place: View((*sizes, x.shape[-1]), (*_select(x.strides, runs), x.strides[-1]), x.offset)
+        for place, x in lefts.items()
+    } | {
+        place: View((*sizes[:-1], *x.shape[-2:]), (*_select(x.strides, runs[:-1]), *x.strides[-2:]), x.offset)
+        for place, x in rights.items()
+    }
+    operands = tuple(replace(x, view=views.get(place, x.view)) for place, x in enumerate(anchor.operands))
     return replace(_with_runs(nest, [*runs, (columns, last + 1)]), anchor=replace(anchor, operands=operands))
+
+
+def _as_matrices(view: View, batch: Sequence[Dim]) -> View:
+    return view.broadcast_to((*batch, *(1, 1, *view.shape)[-2:]))
