@@ -14,12 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from mindrt.backend import Dim
+from mindrt.backend import Dim, dims
 from mindrt_cpu.native.codegen import (
     BOOL,
     CACHE_LINE,
     FLOAT32,
     INT32,
+    Index,
     Pointer,
     Value,
     ceil_divide,
@@ -32,7 +33,8 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.panels import copy_rows, gather_panel
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
-from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.program import Description, KernelCode, View
+from mindrt_cpu.native.rowwise import multiply_row
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.tile import Rows, multiply_panel
@@ -40,6 +42,7 @@ from mindrt_cpu.native.tile import Rows, multiply_panel
 LARGEST_HEAD = 1024
 """The most elements in a query, key or value, so that a block of each fits the scratch."""
 _BLOCK_KEYS = 132
+_THIN_BLOCK_KEYS = 512
 _PREFETCHED = 64
 
 
@@ -62,10 +65,18 @@ class Attention:
     causal_offset: Dim | None
     zero_masked_rows: bool
     epilogue: Epilogue
+    most_thin_queries: int
+    """Up to so many queries for each head of keys would leave most lanes empty, and are left to `ThinAttention`."""
+
+    def group(self, k: KernelCode) -> Value:
+        return k.size(self.heads) // k.size(self.key_heads)
+
+    def is_thin(self, k: KernelCode) -> Value:
+        return k.size(self.queries) * self.group(k) <= self.most_thin_queries
 
     def emit(self, k: KernelCode) -> None:
-        width, group = k.target.panel_width, k.size(self.heads) // k.size(self.key_heads)
-        total_lanes = k.size(self.queries) * group
+        width, group = k.target.panel_width, self.group(k)
+        total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
         batch, key_head, panel = k.split(k.size(self.batch), k.size(self.key_heads), ceil_divide(total_lanes, width))
         lanes = _Lanes(k, batch, key_head, group, panel * width, minimum(total_lanes - panel * width, width))
 
@@ -75,7 +86,7 @@ class Attention:
             self.epilogue.prefetch(k, (batch, lanes.head(lane), lanes.query(lane), first))
         scores, results = k.scratch(FLOAT32, _BLOCK_KEYS * width), k.scratch(FLOAT32, self.value_size * width)
         softmax = _RunningSoftmax(k, scores, results, self.value_size)
-        with k.blocks(0, self._visible_keys(k, lanes.query(lanes.count - 1)), _BLOCK_KEYS) as (first, count):
+        with k.blocks(0, self.visible_keys(k, lanes.query(lanes.count - 1)), _BLOCK_KEYS) as (first, count):
             multiply_panel(scores, self._rows(k, self.key, self.size, lanes, first, count), queries, count, self.size)
             peak = self._finish_scores(k, scores, lanes, first, count)
             softmax.add(count, peak, meanwhile=lambda key: self._prefetch(k, lanes, first + key))
@@ -96,9 +107,17 @@ class Attention:
             for offset in range(0, min(size, _PREFETCHED), CACHE_LINE // row.element.itemsize):
                 (row + offset).prefetch(level=2)
 
-    def _visible_keys(self, k: KernelCode, query: Value) -> Value:
+    def visible_keys(self, k: KernelCode, query: Value) -> Value:
         keys = k.size(self.keys)
         return keys if self.causal_offset is None else clamp(query + k.size(self.causal_offset) + 1, 0, keys)
+
+    def masked(self, scores: Value, mask: Value | None) -> Value:
+        """Scaled scores under the mask's elements, which may have become floats on their way."""
+        if self.mask is None or mask is None:
+            return scores * self.scale
+        if self.mask.element == BOOL:
+            return select(mask.to(BOOL), scores * self.scale, -math.inf)
+        return multiply_add(scores, self.scale, mask)
 
     @staticmethod
     def _rows(k: KernelCode, view: View, size: int, lanes: _Lanes, first: Value, count: Value) -> Rows:
@@ -115,17 +134,11 @@ class Attention:
         if self.causal_offset is not None:
             visible = k.stack(INT32, width)
             with k.loop(0, width) as lane:
-                visible[lane] = clamp(self._visible_keys(k, lanes.query(lane)) - first, 0, count).to(INT32)
+                visible[lane] = clamp(self.visible_keys(k, lanes.query(lane)) - first, 0, count).to(INT32)
 
         def sweep(mask_of: Callable[[Value], Value] | None) -> None:
             with k.loop(0, count) as key:
-                score = (scores + key * width).load(width)
-                if mask_of is None:
-                    score *= self.scale
-                elif self.mask and self.mask.element == BOOL:
-                    score = select(mask_of(key).to(BOOL), score * self.scale, -math.inf)
-                else:
-                    score = multiply_add(score, self.scale, mask_of(key))
+                score = self.masked((scores + key * width).load(width), mask_of(key) if mask_of else None)
                 if self.causal_offset is not None:
                     score = select(visible.load(width) > key.to(INT32), score, -math.inf)
                 (scores + key * width).store(score)
@@ -151,10 +164,11 @@ class Attention:
         width = k.target.panel_width
         square = k.scratch(FLOAT32, width * width)
         with k.blocks(0, k.index(self.value_size), width) as (first, count):
+            existing = None if self.value_size % width == 0 else count
             gather_panel(square, results + first * width, lambda row: row * width, count, 1, width)
             with k.loop(0, lanes.count) as lane:
                 position = (lanes.batch, lanes.head(lane), lanes.query(lane), first)
-                self.epilogue.finish(k, position, (square + lane * width).load(width), count)
+                self.epilogue.finish(k, position, (square + lane * width).load(width), existing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +233,68 @@ class _RunningSoftmax:
             sums.store(change(sums.load(self._width)))
 
 
-def _describe(site: Site) -> list[Attention]:
+@dataclass(frozen=True)
+class ThinAttention:
+    """The same attention for a few queries, as in a step of decoding: one query a chunk, with its keys in the lanes."""
+
+    whole: Attention
+
+    def emit(self, k: KernelCode) -> None:
+        it, lanes = self.whole, k.target.lanes
+        queries = select(it.is_thin(k), k.size(it.queries), 0)
+        position = batch, head, query = k.split(k.size(it.batch), k.size(it.heads), queries)
+        source = Rows(it.query.at(k, *position), 0, k.stride(it.query.strides[3]))
+        row = copy_rows(k.scratch(FLOAT32, LARGEST_HEAD), 0, source, 1, it.size).start
+        scores, results = k.scratch(FLOAT32, _THIN_BLOCK_KEYS), k.scratch(FLOAT32, LARGEST_HEAD)
+        zeros = k.constant(0, FLOAT32.times(lanes))
+        peak, total = k.variable(k.constant(-math.inf, FLOAT32)), k.variable(zeros)
+        _update(results, it.value_size, lambda _: zeros)
+        with k.blocks(0, it.visible_keys(k, query), _THIN_BLOCK_KEYS) as (first, count):
+            keys, values = (view.at(k, batch, head // it.group(k), first) for view in (it.key, it.value))
+            _update(scores, count, lambda _: zeros)
+            multiply_row(
+                scores, row, keys, (k.stride(it.key.strides[3]), k.stride(it.key.strides[2])), (it.size, count)
+            )
+            greatest = maximum(peak, self._finish_scores(k, scores, position, first, count))
+            shift = select(greatest.equals(-math.inf), 0, greatest)
+            decay = exp_of_negative(peak - shift)
+            _update(results, it.value_size, lambda sums: sums * decay)
+            total.set(total * decay)
+            peak.set(greatest)
+            with k.loop(0, count, lanes) as key:
+                (scores + key).store(weights := exp_of_negative((scores + key).load(lanes) - shift))
+                total += weights
+            down, across = map(k.stride, it.value.strides[2:])
+            multiply_row(results, scores, values, (down, across), (count, it.value_size))
+        divisor = total.get().folded(Value.__add__)
+        factor = select((k.size(it.keys).equals(0) | it.zero_masked_rows) & divisor.equals(0), 0, 1 / divisor)
+        with k.blocks(0, k.index(it.value_size), lanes) as (first, count):
+            existing = None if it.value_size % lanes == 0 else count
+            it.epilogue.finish(k, (*position, first), (results + first).load(lanes) * factor, existing)
+
+    def _finish_scores(
+        self, k: KernelCode, scores: Pointer, position: list[Value], first: Value, count: Value
+    ) -> Value:
+        """Scale and mask a block of scores in place, fill its last vector with -inf, and give the greatest."""
+        it, lanes = self.whole, k.target.lanes
+        peak = k.variable(k.constant(-math.inf, FLOAT32.times(lanes)))
+        with k.blocks(0, count, lanes) as (key, present):
+            mask = it.mask and it.mask.at(k, *position, first + key).load(lanes, k.stride(it.mask.strides[3]), present)
+            score = it.masked((scores + key).load(lanes), mask)
+            score = select(k.lane_numbers(lanes, INT32) < present.to(INT32), score, -math.inf)
+            (scores + key).store(score)
+            peak.set(maximum(peak, score))
+        return peak.get().folded(maximum)
+
+
+def _update(numbers: Pointer, count: Index, change: Callable[[Value], Value]) -> None:
+    """Change `count` numbers in place, and the rest of their last vector."""
+    k = numbers.code
+    with k.loop(0, count, k.target.lanes) as first:
+        (numbers + first).store(change((numbers + first).load(k.target.lanes)))
+
+
+def _describe(site: Site) -> list[Description]:
     query, key, value, *masks = site.operands
     batch, heads, queries, size = query.shape
     keys, attributes = key.shape[2], site.attributes
@@ -239,8 +314,12 @@ def _describe(site: Site) -> list[Attention]:
         cast("Dim | None", attributes["causal_offset"]),
         bool(attributes["zero_masked_rows"]),
         site.epilogue(),
+        most_thin := site.target.panel_width // 2 if 1 in key.strides[2:] and 1 in value.strides[2:] else 0,
     )
-    return [attention]
+    sharing = queries * (heads // key.shape[1])
+    if not most_thin or dims.at_most(most_thin + 1, sharing):
+        return [attention]
+    return [ThinAttention(attention)] if dims.at_most(sharing, most_thin) else [ThinAttention(attention), attention]
 
 
 def _objection(site: Site) -> str | None:

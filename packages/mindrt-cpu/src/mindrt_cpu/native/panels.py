@@ -28,8 +28,12 @@ def pack_weights(matrices: Array, target: Target) -> Held:
     Floats are kept in 16 bits if that changes none of them. Integers must fit int16.
     """
     dtype = _narrowest(matrices)
+    return as_panels(matrices, dtype, target, depths_per_step(TYPES[dtype.name]))
+
+
+def as_panels(matrices: Array, dtype: DType, target: Target, paired: int = 1) -> Held:
+    """Matrices as panels of `dtype`, in which `paired` depths of a column lie side by side."""
     element, width = TYPES[dtype.name], target.panel_width
-    paired = depths_per_step(element)
     *batch, depth, columns = matrices.shape
     packed = allocate_weights((*batch, -(-columns // width), -(-depth // paired), width, paired), dtype)
     for panel, first in enumerate(range(0, columns, width)):
@@ -126,9 +130,14 @@ def transpose(vectors: list[Value]) -> list[Value]:
     """The columns of a square of vectors, found by swapping ever smaller blocks across its diagonal."""
     vectors, size = list(vectors), len(vectors)
     for block in (size >> level for level in range(1, size.bit_length())):
-        upper = [size + lane - block if lane & block else lane for lane in range(size)]
-        lower = [size + lane if lane & block else lane + block for lane in range(size)]
         for row in (row for row in range(size) if not row & block):
-            first, second = vectors[row], vectors[row + block]
-            vectors[row], vectors[row + block] = first.shuffle(upper, second), first.shuffle(lower, second)
+            vectors[row], vectors[row + block] = swap_blocks(vectors[row], vectors[row + block], block)
     return vectors
+
+
+def swap_blocks(first: Value, second: Value, block: int) -> tuple[Value, Value]:
+    """Exchange the odd runs of `block` lanes in the first vector with the even runs in the second."""
+    size = first.type.lanes
+    upper = [size + lane - block if lane & block else lane for lane in range(size)]
+    lower = [size + lane if lane & block else lane + block for lane in range(size)]
+    return first.shuffle(upper, second), first.shuffle(lower, second)

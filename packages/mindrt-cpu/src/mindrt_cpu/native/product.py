@@ -1,59 +1,200 @@
-"""Matrix products, over packed weights or over operands with any strides."""
+"""Matrix products: the two kernels that all of them share, and the operands of the product of floats."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from mindrt.backend import Dim, dtypes
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, PackedPanels, Panels, multiply_block, split_product
-from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value
+from mindrt.backend import Dim, dims, dtypes
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, PackedPanels, Panels, multiply_block, split_product
+from mindrt_cpu.native.codegen import FLOAT32, INT64, Pointer, Value, ceil_divide, clamp, minimum
 from mindrt_cpu.native.panels import copy_rows, gather_panel, packed_view
-from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.program import Description, KernelCode, View
+from mindrt_cpu.native.rowwise import multiply_row
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.tile import Rows
 
+SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
 STAGED_PITCH = BLOCK_DEPTH + 16
 """Elements between copied rows. The extra line keeps them out of each other's cache sets."""
+_LONGEST_STAGED_ROW = 1 << 16
+_THIN_CHUNK_WEIGHTS = 1 << 15
+_THIN_CHUNK_COLUMNS = 1024
+
+
+class Left(Protocol):
+    """A product's left operand."""
+
+    @property
+    def is_copied(self) -> bool: ...
+
+    def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
+        """A block's rows for `length` steps from depth `start`."""
+
+
+class Right(Protocol):
+    """A product's right operand."""
+
+    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels: ...
+
+
+class ThinRight(Right, Protocol):
+    """A right operand that also has a way of its own to multiply one row."""
+
+    @property
+    def least_columns(self) -> int:
+        """How many columns it wants at a time. They start at a multiple of this."""
+
+    def multiply(
+        self,
+        k: KernelCode,
+        batch: Sequence[Value],
+        sums: Pointer,
+        row: Pointer,
+        depth: Value,
+        first: Value,
+        count: Value,
+    ) -> None:
+        """Add to `sums` the product of a dense float32 row with `count` columns."""
 
 
 @dataclass(frozen=True)
 class Product:
-    """`left[*batch, rows, depth] @ right[*batch, depth, columns]`, summed in float32."""
+    """`left[*batch, rows, depth] @ right[*batch, depth, columns]`, tile by tile."""
 
-    batch: tuple[Dim, ...]
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    left: View
-    right: View
-    packed: bool
-    """Whether `right` is what `pack_weights` gave. Its strides are then those of the batch alone."""
+    shape: tuple[Dim, ...]
+    steps: Dim
+    """Along the depth. Integer products take two depths in a step."""
+    left: Left
+    right: Right
     epilogue: Epilogue
+    least_rows: int = 1
+    """With fewer it does nothing, and leaves the work to a `ThinProduct`."""
 
     def emit(self, k: KernelCode) -> None:
-        depth = k.size(self.depth)
-        in_place = self.left.element == FLOAT32 and self.left.strides[-1] == 1
-        batch, rows, columns = [k.size(extent) for extent in self.batch], k.size(self.rows), k.size(self.columns)
-        block = split_product(k, batch, rows, columns, depth, least_panels=1 if in_place else 8)
-
-        def left(start: Value, length: Value) -> Rows:
-            rows = Rows(self.left.at(k, *block.batch, block.first_row, start), *map(k.stride, self.left.strides[-2:]))
-            if in_place:
-                return rows
-            return copy_rows(k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH), STAGED_PITCH, rows, block.rows, length)
-
-        matrix = self.right.at(k, *block.batch)
-        right: Panels = (
-            PackedPanels(matrix, depth) if self.packed else _CopiedPanels(k, matrix, *self.right.strides[-2:])
+        steps, (*batch, rows, columns) = k.size(self.steps), map(k.size, self.shape)
+        rows *= (rows >= self.least_rows).to(INT64)
+        block = split_product(k, batch, rows, columns, steps, least_panels=8 if self.left.is_copied else 1)
+        is_whole = self.shape[-1] % k.target.panel_width == 0
+        multiply_block(
+            k,
+            block,
+            steps,
+            lambda start, length: self.left.rows(k, block, start, length),
+            self.right.panels(k, block.batch, steps),
+            BatchResults(k, self.epilogue, block.batch, is_whole),
         )
-        multiply_block(k, block, depth, left, right, BatchResults(k, self.epilogue, block.batch))
+
+
+@dataclass(frozen=True)
+class ThinProduct:
+    """The same product, row by row. It does nothing if there are more than `most_rows`."""
+
+    shape: tuple[Dim, ...]
+    depth: Dim
+    left: FloatRows
+    right: ThinRight
+    epilogue: Epilogue
+    most_rows: int
+
+    def emit(self, k: KernelCode) -> None:
+        depth, (*batch, rows, columns) = k.size(self.depth), map(k.size, self.shape)
+        lanes, least = k.target.lanes, self.right.least_columns
+        breadth = clamp(_THIN_CHUNK_WEIGHTS // depth & -least, least, _THIN_CHUNK_COLUMNS)
+        *position, block = k.split(*batch, ceil_divide(columns, breadth) * (rows <= self.most_rows).to(INT64))
+        first, count = block * breadth, minimum(columns - block * breadth, breadth)
+        sums = k.scratch(FLOAT32, _THIN_CHUNK_COLUMNS)
+        with k.loop(0, rows) as row:
+            with k.loop(0, count, lanes) as column:
+                (sums + column).store(k.constant(0, FLOAT32.times(lanes)))
+            self.right.multiply(k, position, sums, self.left.row(k, position, row, depth), depth, first, count)
+            with k.blocks(0, count, lanes) as (column, present):
+                results, existing = (sums + column).load(lanes), None if self.shape[-1] % lanes == 0 else present
+                self.epilogue.finish(k, (*position, row, first + column), results, existing)
+
+
+@dataclass(frozen=True, eq=False)
+class BatchResults:
+    """Hands the sums of one matrix of a batch to an epilogue."""
+
+    k: KernelCode
+    epilogue: Epilogue
+    batch: Sequence[Value]
+    is_whole: bool = False
+    """Whether every panel is known to be full."""
+
+    def prefetch(self, row: Value, column: Value) -> None:
+        self.epilogue.prefetch(self.k, (*self.batch, row, column))
+
+    def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
+        self.epilogue.finish(self.k, (*self.batch, row, column), sums, None if self.is_whole else count)
+
+
+@dataclass(frozen=True)
+class FloatRows:
+    """Dense float32 rows are read where they lie, and others are copied."""
+
+    view: View
+
+    @property
+    def is_copied(self) -> bool:
+        return self.view.element != FLOAT32 or self.view.strides[-1] != 1
+
+    def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
+        rows = Rows(self.view.at(k, *block.batch, block.first_row, start), *map(k.stride, self.view.strides[-2:]))
+        if not self.is_copied:
+            return rows
+        return copy_rows(k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH), STAGED_PITCH, rows, block.rows, length)
+
+    def row(self, k: KernelCode, batch: Sequence[Value], row: Value, depth: Value) -> Pointer:
+        source = Rows(self.view.at(k, *batch, row), 0, k.stride(self.view.strides[-1]))
+        return (
+            copy_rows(k.scratch(FLOAT32, _LONGEST_STAGED_ROW), 0, source, 1, depth) if self.is_copied else source
+        ).start
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Constant matrices, as `packed_view` gives them."""
+
+    view: View
+
+    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
+        return PackedPanels(self.view.at(k, *batch), steps)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Matrices that change from run to run, such as a live module's weights."""
+
+    view: View
+
+    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
+        return _CopiedPanels(k, self.view.at(k, *batch), *self.view.strides[-2:])
+
+    @property
+    def least_columns(self) -> int:
+        return 16 if self.view.strides[-2] == 1 else 256
+
+    def multiply(
+        self,
+        k: KernelCode,
+        batch: Sequence[Value],
+        sums: Pointer,
+        row: Pointer,
+        depth: Value,
+        first: Value,
+        count: Value,
+    ) -> None:
+        down, across = map(k.stride, self.view.strides[-2:])
+        multiply_row(sums, row, self.view.at(k, *batch, 0, first), (down, across), (depth, count))
 
 
 @dataclass(frozen=True, eq=False)
 class _CopiedPanels:
-    """A matrix that changes from run to run, of which each panel is copied just before its use."""
+    """Each panel is copied just before its use."""
 
     k: KernelCode
     matrix: Pointer
@@ -66,6 +207,7 @@ class _CopiedPanels:
         panel, corner = k.scratch(FLOAT32, BLOCK_DEPTH * width), self.matrix + start * down + column * across
         if self.column_stride == 1:
             with k.loop(0, length) as i:
+                (corner + i * down + width).prefetch(level=2)
                 (panel + i * width).store((corner + i * down).load(width, count=count))
         else:
             gather_panel(panel, corner, lambda j: j * across, count, down, length)
@@ -77,30 +219,25 @@ class _CopiedPanels:
         return self.matrix + column * self.k.stride(self.column_stride) if is_stream else None
 
 
-@dataclass(frozen=True, eq=False)
-class BatchResults:
-    """Hands the sums of one matrix of a batch to an epilogue."""
-
-    k: KernelCode
-    epilogue: Epilogue
-    batch: Sequence[Value]
-
-    def prefetch(self, row: Value, column: Value) -> None:
-        self.epilogue.prefetch(self.k, (*self.batch, row, column))
-
-    def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
-        self.epilogue.finish(self.k, (*self.batch, row, column), sums, count)
+def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Description]:
+    """A product of floats as whichever of the two kernels its number of rows may call for."""
+    operand, rows = site.operands[0], site.shape[-2]
+    left, depth = FloatRows(operand.view), operand.shape[-1]
+    if dims.at_most(most_thin_rows + 1, rows) or (left.is_copied and not dims.at_most(depth, _LONGEST_STAGED_ROW)):
+        most_thin_rows = 0
+    thin = ThinProduct(site.shape, depth, left, right, site.epilogue(), most_thin_rows)
+    tiled = Product(site.shape, depth, left, right, site.epilogue(), most_thin_rows + 1)
+    if not most_thin_rows:
+        return [tiled]
+    return [thin] if dims.at_most(rows, most_thin_rows) else [thin, tiled]
 
 
-SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
-
-
-def _describe(site: Site) -> list[Product]:
-    (left, right), (*batch, rows, columns) = site.operands, site.shape
-    operand = packed_view(right.constant(), site.target) if right.is_constant else right.view
-    return [
-        Product(tuple(batch), rows, columns, left.shape[-1], left.view, operand, right.is_constant, site.epilogue())
-    ]
+def _describe(site: Site) -> list[Description]:
+    left, right = site.operands
+    if not right.is_constant:
+        return thin_or_tiled(site, Strided(right.view), most_thin_rows=4 if 1 in right.strides[-2:] else 0)
+    packed = Packed(packed_view(right.constant(), site.target))
+    return [Product(site.shape, left.shape[-1], FloatRows(left.view), packed, site.epilogue())]
 
 
 def _objection(site: Site) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mindrt.backend import DType, LoopNest, loops
+from mindrt.backend import DType, LoopNest, dtypes, loops
 from mindrt.backend import operators as op
 from mindrt_cpu.native.arithmetic import ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.codegen import INT64, TYPES, UINT64, Index, Pointer, Type, Value, select, vector_of
@@ -126,9 +126,8 @@ class Point:
         if step.operator is op.convert:
             return converted(operands[0], element_of(step.dtype))
         last = self.body.nest.steps[step.operands[-1]]
-        if step.operator is op.power and operands[0].type.is_float and isinstance(last, loops.Scalar):
-            if last.value in FIXED_POWERS:
-                return FIXED_POWERS[last.value](operands[0])
+        if step.operator is op.power and isinstance(last, loops.Scalar) and last.dtype in dtypes.FLOATS:
+            return FIXED_POWERS.get(last.value, lambda x: ELEMENTWISE[op.power](x, operands[1]))(operands[0])
         return ELEMENTWISE[step.operator](*operands, **dict(step.attributes))
 
     def _count(self, access: loops.Access) -> Value:

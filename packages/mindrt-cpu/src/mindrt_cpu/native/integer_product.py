@@ -1,0 +1,96 @@
+"""Products of bytes. Both sides lose their zero and become int16, so the sums are exact and need no correction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindrt.backend import Dim, dims
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
+from mindrt_cpu.native.codegen import INT16, INT32, Pointer, Value, minimum
+from mindrt_cpu.native.panels import packed_view
+from mindrt_cpu.native.product import STAGED_PITCH, Packed, Product, Right
+from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.site import Operand, Recipe, Site
+from mindrt_cpu.native.tile import Rows
+
+
+@dataclass(frozen=True)
+class _Centred:
+    """Matrices less their zeros, which have the same axes."""
+
+    view: View
+    zeros: View
+    depth: Dim
+
+    def load(self, k: KernelCode, position: Sequence[Value], lanes: int, count: Value | None) -> Value:
+        numbers, zeros = (
+            it.at(k, *position).load(lanes, k.stride(it.strides[-1]), count).to(INT16) for it in (self.view, self.zeros)
+        )
+        return numbers - zeros
+
+
+@dataclass(frozen=True)
+class _CentredRows(_Centred):
+    is_copied = True
+
+    def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
+        pairs, lanes = k.scratch(INT32, BLOCK_ROWS * STAGED_PITCH), 2 * k.target.lanes
+        depths = minimum(2 * length, k.size(self.depth) - 2 * start)
+        with k.loop(0, block.rows) as row, k.blocks(0, depths, lanes) as (first, count):
+            position = (*block.batch, block.first_row + row, 2 * start + first)
+            centred = self.load(k, position, lanes, None if self.depth % lanes == 0 else count)
+            ((pairs + row * STAGED_PITCH).cast(INT16) + first).store(centred)
+        return Rows(pairs, STAGED_PITCH)
+
+
+@dataclass(frozen=True)
+class _CentredColumns(_Centred):
+    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
+        return _CopiedPairs(k, self, batch)
+
+
+@dataclass(frozen=True, eq=False)
+class _CopiedPairs:
+    """A right operand that changes from run to run."""
+
+    k: KernelCode
+    matrices: _Centred
+    batch: Sequence[Value]
+
+    def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
+        k, width, depth = self.k, self.k.target.panel_width, self.k.size(self.matrices.depth)
+        panel = k.scratch(INT16, BLOCK_DEPTH * 2 * width)
+        with k.loop(0, length) as step:
+            even = 2 * (start + step)
+            first, second = (
+                self.matrices.load(k, (*self.batch, row, column), width, count)
+                for row in (even, minimum(even + 1, depth - 1))
+            )
+            # Past an odd depth the left side holds anything, so this side must hold zeros.
+            second *= (even + 1 < depth).to(INT16)
+            (panel + step * 2 * width).store(first.shuffle((i // 2 + i % 2 * width for i in range(2 * width)), second))
+        return panel
+
+    def origin(self, column: Value, start: Value) -> None:
+        return None
+
+
+def _right(site: Site, matrices: Operand, zeros: Operand) -> Right:
+    if matrices.is_constant and zeros.is_constant:
+        return Packed(packed_view(np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16), site.target))
+    return _CentredColumns(matrices.view, zeros.view, matrices.shape[-2])
+
+
+def _describe(site: Site) -> list[Product]:
+    *batch, rows, columns = site.shape
+    depth = site.operands[0].shape[-1]
+    left, left_zeros = (it.broadcast_to((*batch, rows, depth)) for it in site.operands[::2])
+    right = _right(site, *(it.broadcast_to((*batch, depth, columns)) for it in site.operands[1::2]))
+    steps = dims.ceil_divide(depth, 2)
+    return [Product(site.shape, steps, _CentredRows(left.view, left_zeros.view, depth), right, site.epilogue())]
+
+
+RECIPE = Recipe(_describe, unless=lambda site: None)
