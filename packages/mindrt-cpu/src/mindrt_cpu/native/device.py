@@ -9,6 +9,7 @@ from mindrt.backend import (
     FusionSupport,
     InputError,
     Kernel,
+    Layout,
     LoopNest,
     Node,
     Options,
@@ -21,6 +22,7 @@ from mindrt_cpu.device import NumpyDevice
 from mindrt_cpu.native.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKernel
+from mindrt_cpu.native.layouts import Choice, choose_layouts
 from mindrt_cpu.native.recipes import RECIPES
 from mindrt_cpu.native.site import Frame, Site
 from mindrt_cpu.native.target import TARGETS, host_target
@@ -69,6 +71,9 @@ class NativeDevice(NumpyDevice):
             return nests
         plain.note = nests.reason
         return plain
+
+    def layouts(self, node: Node, offered: Sequence[Layout]) -> Choice | None:
+        return choose_layouts(node, offered)
 
     def record(self, recording: Recording) -> Kernel:
         return RecordedKernel(recording, self._compiler)

@@ -2,12 +2,15 @@
 
 from mindrt.backend import Operator
 from mindrt.backend import operators as op
-from mindrt_cpu.native import attention, block_product, integer_product, product
+from mindrt_cpu.native import attention, block_product, integer_product, product, recurrent
 from mindrt_cpu.native.site import Recipe
+from mindrt_cpu.native.windows import methods
 
 RECIPES: dict[Operator, Recipe] = {
     op.matmul: product.RECIPE,
     op.integer_matmul: integer_product.RECIPE,
     op.block_matmul: block_product.RECIPE,
     op.attention: attention.RECIPE,
+    **dict.fromkeys((op.convolution, op.transposed_convolution, op.max_pool, op.sum_pool), methods.RECIPE),
+    **dict.fromkeys((op.lstm, op.gru, op.rnn), recurrent.RECIPE),
 }
