@@ -1,0 +1,35 @@
+"""A tensor-graph runtime for ONNX and PyTorch models whose shapes and types change from call to call."""
+
+from mindrt.eager.tensor import Tensor
+from mindrt.errors import (
+    DeadlineExceeded,
+    DeviceError,
+    InputError,
+    MindrtError,
+    ModelError,
+    OutOfMemoryError,
+    OverloadedError,
+    RunError,
+    UnsupportedError,
+)
+from mindrt.ir.signature import TensorType
+from mindrt.model import Model, devices, load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeadlineExceeded",
+    "DeviceError",
+    "InputError",
+    "MindrtError",
+    "Model",
+    "ModelError",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "RunError",
+    "Tensor",
+    "TensorType",
+    "UnsupportedError",
+    "devices",
+    "load",
+]

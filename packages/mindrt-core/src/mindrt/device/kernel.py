@@ -75,6 +75,8 @@ class Kernel(ABC):
 
     name = "kernel"
     """What `explain()` and profiles call it."""
+    note = ""
+    """Anything else that `explain()` should say of it, such as why a fast path is not in use."""
     fills = False
     """Whether its launch is given output buffers, from the device's `empty`. Otherwise it returns new arrays."""
     workspaces: tuple[Dim, ...] = ()

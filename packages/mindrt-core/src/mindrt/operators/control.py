@@ -48,9 +48,19 @@ def repeat(
 
 
 @operator(Fusion.STRUCTURAL, effects=True)
-def python_call(*inputs: Value, function: Callable[..., object], count: int) -> Sequence[None]:
-    """Calls `function` with NumPy arrays. The types of its `count` results are known only when it has returned."""
-    return [None] * count
+def python_call(
+    *inputs: Value,
+    function: Callable[..., object],
+    count: int,
+    results: "Results | None" = None,
+    on_device: bool = False,
+) -> Sequence[ValueType | None]:
+    """Calls `function` with NumPy arrays. Without `results`, their types are known only when it has returned.
+
+    `on_device` passes the device's own arrays both ways without a copy. The function must then leave its arguments as
+    they are, and never change what it has returned.
+    """
+    return results.types() if results else [None] * count
 
 
 @operator(Fusion.STRUCTURAL)

@@ -1,0 +1,101 @@
+"""The base of all actors: collect a frame's messages, fire once, pass the results on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mindrt.actors.context import Frame, Inbox, Slots
+from mindrt.actors.messages import ControlArrow, DataArrow, OpData
+from mindrt.device.tensor import DeviceTensor
+from mindrt.errors import RunError
+from mindrt.ir import Symbol, Value
+
+
+class OpActor:
+    """Subclasses write `run`. The arrows are added while the actor set is linked, and never change afterwards."""
+
+    infers = False
+    """Whether it only works on shapes. Such actors go ahead of every launch."""
+
+    def __init__(self, name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.name = name
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.bound: Slots = [None] * len(self.inputs)
+        """The inputs that no message brings: weights are bound when the actor is built."""
+        self.expected = 0
+        """How many data and control messages make it fire."""
+        self.data_arrows: dict[OpActor, list[DataArrow]] = {}
+        """By destination, since the arrows to one destination travel as one batch."""
+        self.control_arrows: list[ControlArrow] = []
+
+    def connect(self, output: int, destination: OpActor, input: int) -> None:
+        self.data_arrows.setdefault(destination, []).append(DataArrow(output, destination, input))
+        destination.expected += 1
+
+    def precede(self, destination: OpActor) -> None:
+        if destination not in self.data_arrows and ControlArrow(destination) not in self.control_arrows[-1:]:
+            self.control_arrows.append(ControlArrow(destination))
+            destination.expected += 1
+
+    def run(self, frame: Frame, inputs: Slots) -> Slots | None:
+        """Compute the outputs. An actor that starts a frame of its own returns None, and calls `send` at its end."""
+        raise NotImplementedError
+
+    def fire(self, frame: Frame, inputs: Slots) -> None:
+        outputs = self.run(frame, inputs)
+        inputs.clear()
+        if outputs is not None:
+            self.send(frame, outputs)
+
+    def send(self, frame: Frame, outputs: Slots) -> None:
+        """Data first, then controls."""
+        with frame.context.lock:
+            for destination, arrows in self.data_arrows.items():
+                destination.run_op_data([OpData(input, outputs[output]) for output, _, input in arrows], frame)
+            for arrow in self.control_arrows:
+                arrow.destination.run_op_control(frame)
+
+    def run_op_data(self, batch: Sequence[OpData], frame: Frame) -> None:
+        inbox = self._inbox(frame)
+        slots = inbox.slots
+        for input, value in batch:
+            if slots[input] is not None:
+                raise RunError(f"{self.name} got a second message for input {input} in run {frame.context.sequence}.")
+            slots[input] = value
+        self._count(len(batch), inbox, frame)
+
+    def run_op_control(self, frame: Frame) -> None:
+        self._count(1, self._inbox(frame), frame)
+
+    def _inbox(self, frame: Frame) -> Inbox:
+        if self not in frame.inboxes:
+            frame.inboxes[self] = Inbox(self.bound.copy(), self.expected)
+        inbox = frame.inboxes[self]
+        if inbox is None:
+            raise RunError(f"{self.name} got a message after it had fired in run {frame.context.sequence}.")
+        return inbox
+
+    def _count(self, messages: int, inbox: Inbox, frame: Frame) -> None:
+        inbox.missing -= messages
+        if inbox.missing == 0:
+            frame.inboxes[self] = None
+            (frame.context.ready_to_infer if self.infers else frame.context.ready).append((self, frame, inbox.slots))
+
+    def describe(self) -> list[str]:
+        """Lines for `explain()`."""
+        return [f"{type(self).__name__}: {self.name}"]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
+def bind_sizes(
+    frame: Frame, symbols: Sequence[Symbol], values: Sequence[Value], tensors: Sequence[DeviceTensor]
+) -> None:
+    """Bind the `symbols` that are sizes of `values` from the tensors that a launch or a body has produced."""
+    for value, tensor in zip(values, tensors, strict=True):
+        if value.known_type:
+            for size, actual in zip(value.shape, tensor.shape, strict=True):
+                if isinstance(size, Symbol) and size in symbols:
+                    frame.bindings[size] = actual

@@ -1,0 +1,1 @@
+"""From a front end's graph to linked actors. `pipeline` gives the order of the steps."""

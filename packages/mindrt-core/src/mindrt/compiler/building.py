@@ -1,0 +1,145 @@
+"""Prepares every node's kernel and uploads the weights, letting go of each constant as soon as it can."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mindrt import operators as op
+from mindrt.actors.factory import Program
+from mindrt.compiler.layouts import Adapter
+from mindrt.compiler.selection import Selector, kernel_for
+from mindrt.device.context import DeviceContext
+from mindrt.device.kernel import Declined, Kernel
+from mindrt.device.runtime_info import OpRuntimeInfo
+from mindrt.device.step import Step
+from mindrt.device.tensor import DeviceTensor
+from mindrt.errors import DeviceError, MindrtError, OutOfMemoryError
+from mindrt.ir import Builder, Fusion, Graph, Node, Sizes, Value, at, decompose, prune
+
+SMALL_CONSTANT = 4096
+"""Constants of up to this many elements stay readable on the built nodes."""
+
+
+class ProgramBuilder:
+    """Walks a graph once. A fused group that does not compile is replaced on the way by its body."""
+
+    def __init__(
+        self, main: str, devices: Mapping[str, DeviceContext], selector: Selector, *, plain: bool = False
+    ) -> None:
+        self._main, self._devices, self._selector, self._plain = main, devices, selector, plain
+        self._adapter = Adapter(main, self._add_copy)
+        self._nodes: list[Node] = []
+        self._kernels: dict[Node, Kernel] = {}
+        self._stand_ins: dict[tuple[Value, str], Value] = {}
+        self._weights: dict[Value, DeviceTensor] = {}
+
+    def build(self, graph: Graph, expendable: set[Value]) -> Program:
+        """The constants in `expendable` are emptied after their last reader, so that no weight is held twice."""
+        readers = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs)
+        renamed: dict[Value, Value] = {}
+        for node in graph.nodes:
+            results = self._add(node, [renamed.get(value, value) for value in node.inputs])
+            renamed.update(zip(node.outputs, results, strict=True))
+            for value in node.inputs:
+                readers[value] -= 1
+                if value in expendable and not readers[value]:
+                    value.constant = None
+        results = self._adapter.outputs_for([renamed.get(value, value) for value in graph.outputs])
+        outputs = tuple(self._bind(value, self._main) for value in results)
+        built = prune(replace(graph, outputs=outputs, nodes=tuple(self._nodes)))
+        OpRuntimeInfo.cache_graph(built, {node: kernel.workspaces for node, kernel in self._kernels.items()})
+        steps = {
+            node: Step([node], self._kernels[node], node.runtime_info, self._devices[node.info.device])
+            for node in built.nodes
+            if node in self._kernels and node.runtime_info and node.info
+        }
+        return Program(built, steps, self._weights)
+
+    def _add(self, original: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        node = original.clone(self._adapter.inputs_for(original, inputs))
+        failure = self._keep(node)
+        if failure is None:
+            return node.outputs
+        if node.operator is op.fused:
+            return self._add_body(node.attribute("body", Graph), inputs, f"its fused group runs unfused: {failure}")
+        with Builder() as builder, at(*node.origins):
+            parameters = [value if value.constant is not None else builder.input(value.type) for value in inputs]
+            results = decompose(original.clone(parameters))
+        if results is None:
+            raise DeviceError(f"{node.place}: the device selected a kernel, but then {failure}")
+        body = replace(builder.finish(results), inputs=tuple(parameters))
+        return self._add_body(body, inputs, f"its {node.operator.name} runs decomposed: {failure}")
+
+    def _add_copy(self, node: Node) -> None:
+        if failure := self._keep(node):
+            raise DeviceError(f"{node.place}: the device chose a layout, but then {failure}")
+
+    def _add_body(self, body: Graph, inputs: Sequence[Value], note: str) -> Sequence[Value]:
+        renamed: dict[Value, Value] = dict(zip(body.inputs, inputs, strict=True))
+        fresh = []
+        for old in body.nodes:
+            if old.operator is op.relayout:
+                renamed[old.output] = renamed.get(old.inputs[0], old.inputs[0])
+                continue
+            fresh.append(old.clone(renamed.get(value, value) for value in old.inputs))
+            fresh[-1].info = None
+            renamed.update(zip(old.outputs, fresh[-1].outputs, strict=True))
+        outputs = tuple(renamed.get(value, value) for value in body.outputs)
+        selected, renamed = self._selector.select(Graph(tuple(inputs), outputs, tuple(fresh))), {}
+        for node in selected.nodes:
+            node.info = node.info and replace(node.info, note=node.info.note or note)
+            results = self._add(node, [renamed.get(value, value) for value in node.inputs])
+            renamed.update(zip(node.outputs, results, strict=True))
+        return [renamed.get(value, value) for value in selected.outputs]
+
+    def _keep(self, node: Node) -> str | None:
+        """Add a node with its kernel, or return what went wrong."""
+        name = node.info.device if node.info else self._main
+        absorbed: frozenset[int] = frozenset()
+        if node.operator.fusion is not Fusion.STRUCTURAL:
+            kernel = self._prepare(node, self._devices[name], self._plain)
+            if isinstance(kernel, str) and node.info and node.operator is not op.fused:
+                node.info, failure = replace(node.info, note=f"a plain kernel stands in: {kernel}"), kernel
+                kernel = self._prepare(node, self._devices[name], plain=True)
+                kernel = failure if isinstance(kernel, str) else kernel
+            if isinstance(kernel, str):
+                return kernel
+            self._kernels[node], absorbed = kernel, kernel.absorbed
+        node.inputs = tuple(self._bind(value, name, index in absorbed) for index, value in enumerate(node.inputs))
+        self._nodes.append(node)
+        return None
+
+    def _prepare(self, node: Node, device: DeviceContext, plain: bool) -> Kernel | str:
+        try:
+            kernel = kernel_for(node, device, plain=plain)
+            if isinstance(kernel, Declined):
+                return f"it declined: {kernel.reason}"
+            kernel.prepare()
+        except device.memory_errors as error:
+            if node.operator is not op.fused:
+                raise OutOfMemoryError(f"{node.place}: {device.name!r} has no room to prepare it: {error}") from error
+            return f"preparing it ran out of memory: {error}"
+        except MindrtError:
+            raise
+        except Exception as error:
+            return f"preparing it failed with {type(error).__name__}: {error}"
+        return kernel
+
+    def _bind(self, value: Value, name: str, absorbed: bool = False) -> Value:
+        """For a constant, the weight that stands for it on one device."""
+        array, device = value.constant, self._devices[name]
+        if array is None:
+            return value
+        if (value, name) not in self._stand_ins:
+            small = array if array.size <= SMALL_CONSTANT else None
+            stand_in = self._stand_ins[value, name] = Value(value.type, value.name, constant=small)
+            self._weights[stand_in] = DeviceTensor(None, value.dtype, Sizes().of(value.shape), device)
+        stand_in = self._stand_ins[value, name]
+        if not absorbed and self._weights[stand_in].array is None:
+            try:
+                self._weights[stand_in].array = device.upload(array)
+            except device.memory_errors as error:
+                raise OutOfMemoryError(f"{name!r} has no room for the weight {value!r}: {error}") from error
+        return stand_in

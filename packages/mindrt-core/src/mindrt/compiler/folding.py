@@ -1,0 +1,55 @@
+"""Computes nodes whose inputs are all constant, on the host device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mindrt.device.context import DeviceContext
+from mindrt.device.control import RunControl
+from mindrt.device.kernel import Declined, KernelError
+from mindrt.device.memory import Lease, MemoryPool
+from mindrt.device.runtime_info import OpRuntimeInfo
+from mindrt.device.step import Step
+from mindrt.device.tensor import DeviceTensor
+from mindrt.errors import MindrtError
+from mindrt.ir import Array, Fusion, Node, Sizes
+
+MOST_GROWTH = 8
+"""A folded constant may be this many times the size of its inputs, as when 4-bit weights become float32..."""
+ALWAYS_FOLDED_BYTES = 1 << 20
+"""...or this large whatever they are. A larger result is left to the run, which often never materialises it."""
+MOST_ADDED_BYTES = 8 << 30
+"""How much folding may add to one Model in all."""
+
+
+class HostFolder:
+    """A `Folder`. Whatever it leaves alone is still right: it only runs later."""
+
+    def __init__(self, host: DeviceContext) -> None:
+        self._host = host
+        self._pool = MemoryPool(None)
+        self._added = 0
+
+    def __call__(self, node: Node) -> Sequence[Array] | None:
+        inputs = [value.constant for value in node.inputs if value.constant is not None]
+        given = sum(array.nbytes for array in inputs)
+        made = sum(Sizes()[value.type.byte_size] for value in node.outputs)
+        if made > max(MOST_GROWTH * given, ALWAYS_FOLDED_BYTES) or self._added + made - given > MOST_ADDED_BYTES:
+            return None
+        kernel = self._host.plain_kernel(node)
+        if isinstance(kernel, Declined):
+            return None
+        kernel.prepare()
+        step, control = Step([node], kernel, OpRuntimeInfo.of(node, kernel.workspaces), self._host), RunControl()
+        try:
+            self._host.begin(control)
+            tensors = [DeviceTensor.upload(array, self._host) for array in inputs]
+            results = step.launch(step.plan(Sizes()), tensors, Lease(self._pool), control)
+            self._host.synchronize(control)
+        except (MindrtError, KernelError):
+            # It may lie in a branch that is never taken. If it does run, it fails then.
+            return None
+        self._added += max(made - given, 0)
+        # A transposed weight stays a view, since whoever packs it reads it once. Anything else becomes dense.
+        order = "K" if node.operator.fusion is Fusion.VIEW and made == given else "C"
+        return [np.asarray(tensor.download(), order=order) for tensor in results]  # type: ignore[call-overload]

@@ -1,0 +1,84 @@
+"""Splits off what cannot be built before a run, and builds it once a run has shown enough."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+from mindrt import operators as op
+from mindrt.actors.any_type import Key, Seen
+from mindrt.ir import Builder, Demand, Folder, Graph, Node, Symbol, Value, ValueType, inline, prune
+
+
+def split_template(graph: Graph) -> Graph:
+    """Move the deferred nodes, and all that depends on them, into one `any_type` node at the graph's end."""
+    early: list[Node] = []
+    late: list[Node] = []
+    values: set[Value] = set()
+    symbols: set[Symbol] = set()
+    effects = False
+    for node in graph.nodes:
+        follows = late and (
+            not values.isdisjoint(node.inputs)
+            or (symbols and not symbols.isdisjoint(node.symbols))
+            or (effects and node.has_effects)
+        )
+        if follows or node.operator is op.deferred:
+            late.append(node)
+            values.update(node.outputs)
+            symbols.update(node.defines)
+            effects = effects or node.has_effects
+        else:
+            early.append(node)
+    if not late:
+        return graph
+
+    results = tuple(dict.fromkeys(value for value in graph.outputs if value in values))
+    late_checks = tuple(check for check in graph.checks if not symbols.isdisjoint(check.symbols))
+    template, demands = _make_template(Graph((), results, tuple(late), late_checks), values)
+    attributes = {"template": template, "demands": tuple(demands.values())}
+    holder = Node(op.any_type, tuple(demands), attributes, (), late[0].origins)
+    holder.outputs = tuple(Value(None, value.name, holder) for value in results)
+    renamed = dict(zip(results, holder.outputs, strict=True))
+    return replace(
+        graph,
+        outputs=tuple(renamed.get(value, value) for value in graph.outputs),
+        nodes=(*early, holder),
+        checks=tuple(check for check in graph.checks if symbols.isdisjoint(check.symbols)),
+    )
+
+
+def _make_template(late: Graph, own: set[Value]) -> tuple[Graph, dict[Value, Demand]]:
+    """`late` with inputs for what it reads from outside, and how much must be known of each of those."""
+    demands: dict[Value, Demand] = {}
+    repeated: dict[Node, None] = {}
+    for node in late.nodes:
+        asked = cast("Sequence[Demand]", node.attributes["demands"]) if node.operator is op.deferred else ()
+        for value, demand in zip(node.inputs, asked or [Demand.RANK] * len(node.inputs), strict=True):
+            if value in own or value.constant is not None:
+                continue
+            if value.producer and value.producer.operator is op.sizes and demand is Demand.RANK:
+                # Repeated inside, where its elements stay known as expressions.
+                repeated[value.producer] = None
+            else:
+                demands[value] = max(demand, demands.get(value, demand))
+    nodes = (*(node for node in repeated if node.output not in demands), *late.nodes)
+    return replace(late, inputs=tuple(demands), nodes=nodes), demands
+
+
+def instantiate(template: Graph, folder: Folder | None, key: Key) -> Graph:
+    """A copy of `template` for inputs of the kind that `key` describes."""
+    with Builder(folder) as builder:
+        inputs = [input_for(builder, value, seen) for value, seen in zip(template.inputs, key, strict=True)]
+        return prune(builder.finish(inline(template, *inputs)))
+
+
+def input_for(builder: Builder, value: Value, seen: Seen | None) -> Value:
+    """Add the input that stands for `value`, and return what the graph should read in its place."""
+    if seen is None:
+        return builder.input(value.known_type, value.name, defines=())
+    if seen.shape is None:
+        source = f"input {value.name!r}" if value.name else ""
+        shape = tuple(Symbol(f"{value.name or 'value'}.shape[{axis}]", source) for axis in range(seen.rank))
+        return builder.input(ValueType(seen.dtype, shape), value.name)
+    added = builder.input(ValueType(seen.dtype, seen.shape), value.name)
+    return added if seen.contents is None else builder.constant(seen.contents, value.name)

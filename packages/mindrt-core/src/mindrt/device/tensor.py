@@ -1,0 +1,40 @@
+"""A value on its way through a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindrt.device.context import DeviceContext
+from mindrt.device.kernel import DeviceArray
+from mindrt.ir import Array, DType, ValueType
+
+
+@dataclass(slots=True, eq=False)
+class DeviceTensor:
+    """A backend's array, with what core needs to know of it. Nothing writes to it once it has been produced."""
+
+    array: DeviceArray
+    dtype: DType
+    shape: tuple[int, ...]
+    device: DeviceContext
+    owner: object = None
+    """Stands for the allocation, which views share. None where the memory is not the run's: a feed's or a weight's."""
+
+    @staticmethod
+    def upload(array: Array, device: DeviceContext) -> DeviceTensor:
+        return DeviceTensor(device.upload(array), array.dtype, array.shape, device)
+
+    @staticmethod
+    def wrap(array: DeviceArray, device: DeviceContext, owner: object = None) -> DeviceTensor:
+        type = device.describe(array)
+        return DeviceTensor(array, type.dtype, type.shape, device, owner)  # type: ignore[arg-type]  # no symbols here
+
+    @property
+    def type(self) -> ValueType:
+        return ValueType(self.dtype, self.shape)
+
+    def download(self) -> Array:
+        """The elements on the host, perhaps in shared memory. The device must have been synchronised."""
+        return np.asarray(self.device.download(self.array))

@@ -1,0 +1,1 @@
+"""Tensors whose operators run at once, without actors."""

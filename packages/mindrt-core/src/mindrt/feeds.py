@@ -1,0 +1,73 @@
+"""Turns what a caller passes into tensors of the types that a model takes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+
+import numpy as np
+
+from mindrt.device.context import DeviceContext
+from mindrt.device.tensor import DeviceTensor
+from mindrt.eager.tensor import Tensor, as_array
+from mindrt.errors import InputError
+from mindrt.ir import dtypes
+from mindrt.ir.signature import Signature, TensorType
+
+
+def overridden_by(feeds: Mapping[str, object], signature: Signature) -> frozenset[str]:
+    """Check the names of the feeds, and return those that replace a weight."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"feeds must be a dict from input names to arrays, not {type(feeds).__name__}.")
+    for name in feeds:
+        if name not in signature.inputs and name not in signature.optional:
+            raise InputError(unknown_name("input", name, signature.inputs))
+    if missing := [f"{name!r} ({type})" for name, type in signature.inputs.items() if name not in feeds]:
+        subject = "input {} is" if len(missing) == 1 else "the inputs {} are"
+        raise InputError(f"{subject.format(', '.join(missing))} missing.")
+    return frozenset(name for name in feeds if name not in signature.inputs)
+
+
+def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> str:
+    close = difflib.get_close_matches(str(name), known, 1)
+    advice = f" Did you mean {close[0]!r}?" if close else ""
+    return f"the model has no {kind} {name!r}.{advice} Its {kind}s are {', '.join(map(repr, known)) or 'none'}."
+
+
+def detached(feed: object) -> object:
+    """A feed that the caller can no longer change, unless it lies on another device than the host."""
+    if isinstance(feed, Tensor) or getattr(feed, "__dlpack_device__", lambda: (_HOST, 0))()[0] != _HOST:
+        return feed
+    if isinstance(feed, list | tuple):
+        return [detached(part) for part in feed]
+    return as_array(feed).copy() if hasattr(feed, "__dlpack__") or hasattr(feed, "__array__") else feed
+
+
+_HOST = 1
+"""DLPack's number for the CPU."""
+
+
+def to_device(name: str, feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
+    """An array must have the declared dtype already. Lists and scalars take it, where that changes no value's kind."""
+    if type(feed) is np.ndarray and feed.dtype is declared.dtype:
+        return DeviceTensor(device.upload(feed), feed.dtype, feed.shape, device)
+    try:
+        tensor = _convert(feed, declared, device)
+    except InputError as error:
+        raise InputError(f"input {name!r}: {error}") from error.__cause__
+    if declared.dtype is not None and tensor.dtype != declared.dtype:
+        raise InputError(f"input {name!r} is {tensor.type}, but the model takes {declared}. Convert it to that dtype.")
+    return tensor
+
+
+def _convert(feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
+    if isinstance(feed, Tensor) and feed.device == device.name:
+        return feed._as_device_tensor(device)
+    foreign = hasattr(feed, "__dlpack__") and not isinstance(feed, np.ndarray | Tensor)
+    if foreign and (adopted := device.adopt(feed)) is not None:
+        tensor = DeviceTensor.wrap(adopted, device)
+        if tensor.dtype not in dtypes.ALL:
+            raise InputError(f"{tensor.dtype} is not a dtype that mindrt has.")
+        return tensor
+    untyped = isinstance(feed, list | tuple | int | float)
+    return DeviceTensor.upload(as_array(feed, declared.dtype if untyped else None), device)

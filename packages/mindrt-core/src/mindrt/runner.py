@@ -1,0 +1,152 @@
+"""One run from end to end: its context, its hooks and observers, and results that belong to the caller."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+
+from mindrt.actors.boundary import ActorSet
+from mindrt.actors.context import KernelCallbacks, OpContext
+from mindrt.actors.system import drive
+from mindrt.compiler.pipeline import Compiler
+from mindrt.device.memory import MemoryPool
+from mindrt.device.step import blame
+from mindrt.device.tensor import DeviceTensor
+from mindrt.eager.tensor import Tensor
+from mindrt.errors import InputError, OutOfMemoryError
+from mindrt.ir import Array
+
+Result: TypeAlias = Array | Tensor
+Start: TypeAlias = Callable[[], tuple[ActorSet, list[DeviceTensor]]]
+"""Uploads a run's feeds, and gives the actors that they are for."""
+
+
+class Observer:
+    """Watches the runs that it is passed to. Its methods are the context hooks, so it also works as a plugin."""
+
+    unfused = False
+    """Whether it needs every node as a kernel of its own."""
+
+    def mindrt_run_started(self, context: OpContext) -> None:
+        pass
+
+    def mindrt_kernel_callbacks(self, context: OpContext) -> KernelCallbacks | None:
+        return None
+
+    def mindrt_run_finished(self, context: OpContext) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the Model was loaded."""
+
+    compiles: int
+    """Graph builds, and the kernels that its devices have compiled."""
+    launches: int
+    """Kernels that have run, whether alone or within a recorded launch."""
+    bytes_held: int
+    """Memory for runs: that of those under way, and arenas kept for the next. Weights do not count."""
+    cache_hits: int
+    """How often a stretch met a shape that it had a plan for."""
+    cache_misses: int
+    captures: int
+    """CUDA graphs, or whatever else a device captures."""
+
+
+class Runner:
+    """Runs the actor sets of one compiler over one memory pool."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self.pool = MemoryPool(compiler.options.memory_limit)
+        self._devices = tuple(compiler.devices.values())
+        registry = compiler.registry
+        self._hook = registry.hook if registry.watches_runs else None
+
+    def open(self, timeout: float | None = None) -> OpContext:
+        """Begin a run on the calling thread. Its clock starts now."""
+        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+            raise InputError(f"timeout must be None or a number of seconds that is not negative, not {timeout!r}.")
+        seconds = None if timeout is None or timeout == math.inf else float(timeout)
+        context = OpContext(self.pool, self.compiler.counters, self._devices, self.compiler.options.threads, seconds)
+        self.compiler.device.begin(context)
+        return context
+
+    def run(
+        self, context: OpContext, start: Start, observers: Sequence[Observer] = (), to_host: bool = True
+    ) -> list[Result]:
+        try:
+            if self._hook or observers:
+                tensors = self._drive_observed(context, start, observers)
+            else:
+                actors, inputs = start()
+                tensors = drive(actors, context, inputs)
+            return self._hand_over(tensors, context, to_host)
+        except (MemoryError, *self.compiler.device.memory_errors) as error:
+            raise OutOfMemoryError(f"there is no room for the run's inputs or results: {error}") from error
+        finally:
+            context.lease.close()
+
+    def stats(self) -> Stats:
+        counters = self.compiler.counters
+        return Stats(
+            compiles=self.compiler.compiles,
+            launches=counters.launches,
+            bytes_held=self.pool.held,
+            cache_hits=counters.plan_lookups - counters.plans_made,
+            cache_misses=counters.plans_made,
+            captures=sum(device.captures for device in self._devices),
+        )
+
+    def trim(self) -> None:
+        self.pool.trim()
+        for device in self._devices:
+            device.trim()
+
+    def _drive_observed(self, context: OpContext, start: Start, observers: Sequence[Observer]) -> list[DeviceTensor]:
+        actors, inputs = start()
+        hook = self.compiler.registry.hook
+        try:
+            hook.mindrt_run_started(context=context)
+            for observer in observers:
+                observer.mindrt_run_started(context)
+            supplied = [observer.mindrt_kernel_callbacks(context) for observer in observers]
+            context.callbacks = [*hook.mindrt_kernel_callbacks(context=context), *filter(None, supplied)]
+            return drive(actors, context, inputs)
+        except Exception as error:
+            context.set_failed(blame(error, "the start of the run", "an observer or a plugin"))
+            raise context.error or error  # noqa: B904 (blame sets the cause)
+        finally:
+            try:
+                for observer in reversed(observers):
+                    observer.mindrt_run_finished(context)
+                hook.mindrt_run_finished(context=context)
+            except Exception as error:
+                raise blame(error, "the end of the run", "an observer or a plugin")  # noqa: B904 (as above)
+
+    def _hand_over(self, tensors: Sequence[DeviceTensor], context: OpContext, to_host: bool) -> list[Result]:
+        """Results that share memory with no feed, no weight and no other result."""
+        results: list[Result] = []
+        taken: set[object] = {None}
+        claims = []
+        for tensor in tensors:
+            shared = tensor.owner in taken
+            taken.add(tensor.owner)
+            if not to_host:
+                array = tensor.device.copy(tensor.array) if shared else tensor.array
+                results.append(Tensor._of(array, tensor.dtype, tensor.shape, tensor.device))
+                continue
+            array = tensor.download()
+            if shared or not array.flags.carray:
+                claims.append(context.lease.claim(array.nbytes))
+                array = np.array(array, order="C")
+            results.append(array)
+        if not to_host:
+            self.compiler.device.synchronize(context)
+        return results

@@ -1,0 +1,102 @@
+"""Submitted runs: their futures, and the bound on how many may be pending."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
+from typing import TypeVar
+
+from mindrt.actors.context import OpContext
+from mindrt.actors.workers import CLOCK, WORKERS
+from mindrt.errors import DeadlineExceeded, OverloadedError
+from mindrt.forking import renew_now_and_after_fork
+
+T = TypeVar("T")
+
+
+class Pending:
+    """A Model's unfinished submitted runs."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        renew_now_and_after_fork(self)
+
+    def renew(self) -> None:
+        self._lock = threading.Lock()
+        self._runs: set[Future[object]] = set()
+
+    def admit(self, run: SubmittedRun[T]) -> None:
+        with self._lock:
+            if len(self._runs) >= self._most:
+                raise OverloadedError(
+                    f"{self._most} submitted runs are unfinished, which is max_pending. Wait for one, or raise the limit."
+                )
+            self._runs.add(run)  # type: ignore[arg-type]  # Future is invariant
+
+    def discard(self, run: SubmittedRun[T]) -> None:
+        self._runs.discard(run)
+
+    def cancel_all(self) -> None:
+        for run in list(self._runs):
+            run.cancel()
+
+
+class SubmittedRun(Future[T]):
+    """It stays in the base class's pending state until it is settled, which is what lets `cancel` succeed mid-run."""
+
+    def __init__(self, context: OpContext, pending: Pending) -> None:
+        super().__init__()
+        self._context, self._pending = context, pending
+        self._compute: Callable[[], T] | None = None
+        self._started = False
+        self._alarm = -1
+        pending.admit(self)
+        self.add_done_callback(self._tidy)
+
+    def enqueue(self, compute: Callable[[], T]) -> None:
+        self._compute = compute
+        if self._context.timeout is not None:
+            self._alarm = CLOCK.call_at(self._context.deadline, self._expire)
+        WORKERS.add(self)
+
+    def work(self) -> None:
+        compute, self._compute, self._started = self._compute, None, True
+        if compute is None:
+            return
+        try:
+            result = compute()
+        except BaseException as error:
+            self.fail(error)
+        else:
+            self._pending.discard(self)
+            with suppress(InvalidStateError):
+                self.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        # The place is freed first, so that whoever wakes on this future can submit again at once.
+        self._pending.discard(self)
+        if isinstance(error, CancelledError):
+            self.cancel()
+        else:
+            with suppress(InvalidStateError):
+                self.set_exception(error)
+
+    def running(self) -> bool:
+        return self._started and not self.done()
+
+    def _expire(self) -> None:
+        waited = "" if self._started else " It was still waiting in the queue."
+        message = f"the run did not finish within its timeout of {self._context.timeout:g} s.{waited}"
+        self.fail(DeadlineExceeded(message))
+
+    def _tidy(self, _: Future[T]) -> None:
+        self._context.stopped = True
+        self._compute = None
+        self._pending.discard(self)
+        WORKERS.withdraw(self)
+        CLOCK.forget(self._alarm)
+        if self.cancelled():
+            # Only this tells `concurrent.futures.wait` and `as_completed` of a cancellation.
+            self.set_running_or_notify_cancel()
