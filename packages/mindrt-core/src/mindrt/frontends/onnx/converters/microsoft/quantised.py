@@ -1,0 +1,213 @@
+"""onnxruntime's quantised operators. Products work on the integers; the rest compute in floats and quantise again."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from mindrt import operators as op
+from mindrt.errors import UnsupportedError
+from mindrt.frontends.onnx.converters import activations, windows
+from mindrt.frontends.onnx.converters.microsoft.fused import total
+from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
+from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
+from mindrt.ir import DType, Value, constant, dims, dtypes, require
+from mindrt.ir.scope import current
+
+
+@converter("MatMulNBits", domain=MICROSOFT)
+def block_matmul(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    block_of_row: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Value:
+    """`accuracy_level` permits rounding `a`, and mindrt makes no use of that."""
+    require(block_size > 0 and block_size % 8 == 0, "the block size {} is no positive multiple of 8", block_size)
+    op.require_exact_shape(a, (*a.shape[:-1], K), "the input")
+    if packed.type.size == 0:
+        return total(op.full((*a.shape[:-1], N), 0, a.dtype), bias)
+    blocks = dims.ceil_divide(K, block_size)
+    packed = op.reshape(packed, shape=(N, blocks, block_size * bits // 8))
+    if zeros and zeros.dtype == dtypes.UINT8:
+        zeros = op.unpack_bits(op.reshape(zeros, shape=(N, dims.ceil_divide(blocks * bits, 8))), bits, blocks)
+    parameters = [op.cast(op.reshape(each, shape=(N, blocks)), a.dtype) for each in (scales, zeros) if each]
+    if block_of_row:
+        numbers = op.unpack_bits(op.reshape(packed, shape=(N, blocks * block_size * bits // 8)), bits, K)
+        scale, *zero = (op.take(each, op.slice_axis(block_of_row, 0, 0, K), axis=1) for each in parameters)
+        weights = op.dequantize(numbers, scale, zero[0] if zero else constant(2 ** (bits - 1)))
+        return total(op.dot(a, op.matrix_transpose(weights)), bias)
+    return total(op.dot(a, packed, lambda rows, _: op.block_matmul(rows, packed, *parameters, bits=bits)), bias)
+
+
+@converter("GatherBlockQuantized", domain=MICROSOFT)
+def gather_blocks(
+    packed: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Rows of a table whose last axis is quantised in blocks. Only the chosen rows are unpacked."""
+    last = packed.rank - 1
+    if op.positive_axis(gather_axis, packed.rank) != 0 or not 0 < op.positive_axis(quantize_axis, packed.rank) == last:
+        raise UnsupportedError(f"{current().place}: mindrt only gathers rows of a table whose last axis is quantised.")
+    require(scales.rank == packed.rank and block_size > 0, "the scales {} do not fit {}", scales.type, packed.type)
+    numbers = op.unpack_bits(op.take(packed, indices, axis=0), bits, packed.shape[-1] * (8 // bits))
+    scale = spread(op.take(scales, indices, axis=0), numbers, -1, block_size)
+    if zeros is None:
+        return op.dequantize(numbers, scale, constant(2 ** (bits - 1)))
+    zero = op.unpack_bits(op.take(zeros, indices, axis=0), bits, scales.shape[-1])
+    return op.dequantize(numbers, scale, spread(zero, numbers, -1, block_size))
+
+
+@converter("MatMulIntegerToFloat", domain=MICROSOFT)
+def integer_matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    scale = op.multiply(for_columns(a_scale), for_columns(b_scale))
+    return total(op.dequantize(integer_matmul(a, b, a_zero, b_zero), scale), bias)
+
+
+@converter("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_matmul(a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None) -> Value:
+    numbers, scale, zero = op.dynamic_quantize.many(a)
+    return integer_matmul_to_float(numbers, b, scale, b_scale, zero, b_zero, bias)
+
+
+@converter("QGemm", domain=MICROSOFT)
+def quantised_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    a, b = op.matrix_transpose(a) if transA else a, op.matrix_transpose(b) if transB else b
+    sums, a_scale = total(integer_matmul(a, b, a_zero, b_zero), bias), op.multiply(for_rows(a_scale), alpha)
+    if scale and zero:
+        return requantize(sums, a_scale, for_columns(b_scale), for_rows(scale), for_rows(zero))
+    return op.dequantize(sums, op.multiply(a_scale, for_columns(b_scale)))
+
+
+def _real(x: Value, scale: Value, zero: Value | None) -> Value:
+    return op.dequantize(x, op.reshape(scale, shape=()), zero and op.reshape(zero, shape=()))
+
+
+def _stored(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    require(dtype in dtypes.INTEGERS, "expected quantised integers, not {}", dtype)
+    return op.quantize(x, op.reshape(scale, shape=()), op.reshape(zero, shape=()) if zero else constant(0, dtype))
+
+
+def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @converter(name, domain=MICROSOFT)
+    def binary(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        scale: Value,
+        zero: Value | None = None,
+    ) -> Value:
+        return _stored(function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a.dtype)
+
+
+_register_binary("QLinearAdd", op.add)
+_register_binary("QLinearMul", op.multiply)
+
+
+@converter("QLinearSigmoid", domain=MICROSOFT)
+def sigmoid(x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None) -> Value:
+    return _stored(op.sigmoid(_real(x, x_scale, x_zero)), scale, zero, x.dtype)
+
+
+@converter("QLinearLeakyRelu", domain=MICROSOFT)
+def leaky_relu(
+    x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value | None = None, *, alpha: float = 0.01
+) -> Value:
+    return _stored(activations.leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), scale, zero, x.dtype)
+
+
+@converter("QLinearWhere", domain=MICROSOFT)
+def where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    return _stored(op.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a.dtype)
+
+
+@converter("QLinearConcat", domain=MICROSOFT)
+def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
+    require(len(triples) > 0 and len(triples) % 3 == 0, "each part needs a tensor, a scale and a zero point")
+    parts = [_stored(_real(*triples[at : at + 3]), scale, zero, zero.dtype) for at in range(0, len(triples), 3)]
+    return op.concat(*parts, axis=op.positive_axis(axis, parts[0].rank))
+
+
+def _pooled(pool: Callable[[Value], Value], x: Value, channels_last: bool) -> Value:
+    windows.spatial_axes(x)
+    return op.move_axis(pool(op.move_axis(x, -1, 1)), 1, -1) if channels_last else pool(x)
+
+
+@converter("QLinearGlobalAveragePool", domain=MICROSOFT)
+def global_average_pool(
+    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: bool = False
+) -> Value:
+    return _stored(_pooled(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)
+
+
+@converter("QLinearAveragePool", domain=MICROSOFT)
+def average_pool(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: windows.AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    channels_last: bool = False,
+    count_include_pad: bool = False,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    def pool(images: Value) -> Value:
+        geometry = windows.geometry_of(images.shape[2:], kernel_shape, strides, (), pads, auto_pad)
+        beyond = op.overhang(images, kernel_shape, **geometry) if ceil_mode else None
+        return op.average_pool(images, kernel_shape, count_padding=count_include_pad, beyond=beyond, **geometry)
+
+    return _stored(_pooled(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)

@@ -1,0 +1,244 @@
+"""Convolution, pooling and their inverses."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from mindrt import operators as op
+from mindrt.frontends.onnx.registry import Ints, converter
+from mindrt.ir import Dim, Shape, Value, dims, dims_of, dtypes, require
+
+AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+def spatial_axes(x: Value) -> Ints:
+    require(x.rank > 2, "expected [batch, channels, *space], not {}", x.type)
+    return tuple(range(2, x.rank))
+
+
+def along_channels(values: Value, x: Value) -> Value:
+    """One number for each channel of `x`, shaped so that it broadcasts."""
+    require(x.rank >= 2, "expected [batch, channels, ...], not {}", x.type)
+    op.require_exact_shape(values, (x.shape[1],), "a tensor with one number for each channel")
+    return op.expand_dims(values, *range(1, x.rank - 1))
+
+
+def with_bias(x: Value, bias: Value | None) -> Value:
+    return op.add(x, along_channels(bias, x)) if bias else x
+
+
+def _halves(totals: Sequence[Dim], auto_pad: AutoPad) -> tuple[Shape, Shape]:
+    smaller, larger = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
+
+
+def geometry_of(
+    space: Shape, window: Shape, strides: Ints = (), dilations: Ints = (), pads: Ints = (), auto_pad: AutoPad = "NOTSET"
+) -> op.Geometry:
+    """ONNX's attributes with their defaults filled in, and automatic padding made explicit."""
+    rank = len(space)
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
+    facts = ("the kernel {}, strides {}, dilations {} and pads {} do not fit {} spatial axes",)
+    fits = len(window) == len(strides) == len(dilations) == rank > 0 and len(pads) == 2 * rank
+    require(fits and min(*strides, *dilations) > 0, *facts, window, strides, dilations, pads, rank)
+    padding: tuple[Shape, Shape] = pads[:rank], pads[rank:]
+    if auto_pad.startswith("SAME"):
+        totals = [
+            dims.maximum((extent - 1) * dilation - (size - 1) % stride, 0)
+            for size, extent, stride, dilation in zip(space, window, strides, dilations, strict=True)
+        ]
+        padding = _halves(totals, auto_pad)
+    return op.Geometry(strides=strides, dilations=dilations, before=padding[0], after=padding[1])
+
+
+def window_of(weight: Value, kernel_shape: Ints) -> Shape:
+    if kernel_shape:
+        op.require_exact_shape(weight, (*weight.shape[:2], *kernel_shape), "the weight")
+    return weight.shape[2:]
+
+
+@converter("Conv")
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = geometry_of(x.shape[2:], window_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    return with_bias(op.convolution(x, weight, groups=group, **geometry), bias)
+
+
+@converter("ConvTranspose")
+def transposed_convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    space, window = x.shape[2:], window_of(weight, kernel_shape)
+    geometry = geometry_of(space, window, strides, dilations, () if auto_pad == "VALID" else pads)
+    extra = output_padding or (0,) * len(space)
+    require(len(extra) == len(space), "the output padding {} does not fit {}", extra, x.type)
+    before, after = geometry["before"], geometry["after"]
+    if output_shape or auto_pad.startswith("SAME"):
+        require(
+            len(output_shape) in (0, len(space), x.rank), "the output shape {} does not fit {}", output_shape, x.type
+        )
+        totals = []
+        for axis, (size, stride) in enumerate(zip(space, geometry["strides"], strict=True)):
+            whole = (size - 1) * stride + (window[axis] - 1) * geometry["dilations"][axis] + 1 + extra[axis]
+            totals.append(whole - (output_shape[axis - len(space)] if output_shape else size * stride))
+        # A result that is larger than the whole one grows at its end.
+        before = tuple(dims.maximum(amount, 0) for amount in _halves(totals, auto_pad)[0])
+        after = tuple(total - amount for total, amount in zip(totals, before, strict=True))
+    geometry.update(before=before, after=tuple(cut - more for cut, more in zip(after, extra, strict=True)))
+    return with_bias(op.transposed_convolution(x, weight, groups=group, **geometry), bias)
+
+
+def _rounded(x: Value, window: Ints, geometry: op.Geometry, ceil_mode: bool) -> op.Geometry:
+    """`geometry` with the padding that a last, partial window needs."""
+    if not ceil_mode:
+        return geometry
+    beyond = op.overhang(x, window, **geometry)
+    return {**geometry, "after": tuple(a + b for a, b in zip(geometry["after"], beyond, strict=True))}
+
+
+@converter("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = (),
+    outputs: int,
+) -> Sequence[Value]:
+    space = x.shape[2:]
+    geometry = geometry_of(space, kernel_shape, strides, dilations, pads, auto_pad)
+    geometry = _rounded(x, kernel_shape, geometry, ceil_mode)
+    greatest = op.max_pool(x, window=kernel_shape, **geometry)
+    if outputs < 2:
+        return [greatest]
+    positions, area = op.max_pool_positions(x, kernel_shape, **geometry), dims.product(space)
+    if storage_order:
+        by_columns = op.reshape(op.iota(size=area), shape=space[::-1])
+        by_columns = op.transpose(by_columns, permutation=tuple(reversed(range(len(space)))))
+        positions = op.take(op.reshape(by_columns, shape=(area,)), positions, axis=0)
+    planes = op.reshape(op.arange(0, x.shape[0] * x.shape[1], area), shape=(*x.shape[:2], *[1] * len(space)))
+    return greatest, op.add(planes, positions)
+
+
+@converter("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = geometry_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    beyond = op.overhang(x, kernel_shape, **geometry) if ceil_mode else None
+    return op.average_pool(x, kernel_shape, count_padding=count_include_pad, beyond=beyond, **geometry)
+
+
+def _powers(x: Value, p: int) -> Value:
+    require(p > 0, "p must be positive, not {}", p)
+    op.common_dtype(x, among=dtypes.FLOATS)
+    return op.power(op.absolute(op.widened(x)), p)
+
+
+@converter("LpPool", since=2)
+def norm_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = geometry_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    total = op.sum_pool(_powers(x, p), window=kernel_shape, **_rounded(x, kernel_shape, geometry, ceil_mode))
+    return op.cast(op.power(total, 1 / p), x.dtype)
+
+
+@converter("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return op.reduce_mean(x, axes=spatial_axes(x))
+
+
+@converter("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return op.reduce_max(x, axes=spatial_axes(x))
+
+
+@converter("GlobalLpPool", since=2)
+def global_norm_pool(x: Value, *, p: int = 2) -> Value:
+    return op.cast(op.power(op.reduce_sum(_powers(x, p), axes=spatial_axes(x)), 1 / p), x.dtype)
+
+
+@converter("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = geometry_of(x.shape[2:], kernel_shape, strides, (), pads)
+    axes = zip(x.shape[2:], kernel_shape, geometry["strides"], geometry["before"], geometry["after"], strict=True)
+    space = ((size - 1) * stride + extent - low - high for size, extent, stride, low, high in axes)
+    shape = dims_of(output_shape) if output_shape else (*x.shape[:2], *space)
+    op.require_shape(shape)
+    op.require_exact_shape(indices, x.shape, "the indices")
+    flat_indices, updates = (op.reshape(each, shape=(x.type.size,)) for each in (indices, x))
+    scattered = op.scatter_along_axis(op.full((dims.product(shape),), 0, x.dtype), flat_indices, updates, axis=0)
+    return op.reshape(scattered, shape=shape)
+
+
+@converter("Col2Im")
+def columns_to_image(
+    columns: Value, image_shape: Value, block_shape: Value, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Value:
+    """Adds each column's elements to the pixels from which `unfold` would have read them."""
+    space, window = dims_of(image_shape), dims_of(block_shape)
+    require(columns.rank == 3, "expected [batch, channels * taps, windows], not {}", columns.type)
+    geometry, area, taps = (
+        geometry_of(space, window, strides, dilations, pads),
+        dims.product(space),
+        dims.product(window),
+    )
+    # The padding's elements go to one spare pixel at the end, position -1.
+    places = op.unfold(op.reshape(op.iota(size=area), shape=(1, 1, *space)), window, -1, **geometry)
+    batch, channels = columns.shape[0], columns.shape[1] // taps
+    op.require_exact_shape(columns, (batch, channels * taps, dims.product(places.shape[3:])), "the columns")
+    updates = op.reshape(columns, shape=(batch, channels, places.type.size))
+    targets = op.broadcast_to(op.reshape(places, shape=(places.type.size,)), shape=updates.shape)
+    blank = op.full((batch, channels, area + 1), 0, columns.dtype)
+    summed = op.scatter_along_axis(blank, targets, updates, axis=2, combine="add")
+    return op.reshape(op.narrow(summed, 2, 0, area), shape=(batch, channels, *space))
