@@ -107,6 +107,14 @@ def _(x: Array, *, dtype: DType) -> Array:
     return np.asarray(np.frompyfunc(lambda a: 1 - dims.equal(a, 0), 1, 1)(x), object) if dtype == BOOL else x
 
 
+@operator()
+def reinterpret(x: Value, *, dtype: DType) -> ValueType:
+    """The bits of each element, read as another type of number of the same width."""
+    common_dtype(x, among=NUMBERS)
+    require(dtype in NUMBERS and dtype.itemsize == x.dtype.itemsize, "cannot read the bits of {} as {}", x.type, dtype)
+    return ValueType(dtype, x.shape)
+
+
 @operator(Fusion.ELEMENTWISE)
 def relayout(x: Value) -> ValueType:
     """`x` in the layout that was selected for the output. Only the compiler adds it, for a device that has layouts."""

@@ -2,6 +2,7 @@
 
 from mindrt_cpu.numpy_kernels import (  # noqa: F401 (each family fills the table)
     detection,
+    draws,
     elementwise,
     indexing,
     linear,

@@ -64,6 +64,11 @@ def convert(x: Array, *, dtype: DType) -> Array:
     return x.astype(dtype)
 
 
+@kernel(op.reinterpret)
+def reinterpret(x: Array, *, dtype: DType) -> Array:
+    return x.copy().view(dtype)
+
+
 @kernel(op.divide, widen=True)
 def divide(a: Array, b: Array) -> Array:
     # Without its remainder the dividend divides exactly, so rounding down is rounding towards zero.

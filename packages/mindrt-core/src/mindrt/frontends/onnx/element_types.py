@@ -1,8 +1,9 @@
 """ONNX's numbers for element types."""
 
+from onnx import TensorProto
+
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.ir import DType, dtypes
-from onnx import TensorProto
 
 DTYPES: dict[int, DType] = {
     TensorProto.BOOL: dtypes.BOOL,

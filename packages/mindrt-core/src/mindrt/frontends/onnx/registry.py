@@ -42,6 +42,8 @@ class Converter:
     name: str
     build: Callable[..., object]
     since: int = 1
+    containers: bool = False
+    """Whether it may return sequences or optionals. It then calls `defer` itself, and its inputs may lack a type."""
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -135,12 +137,14 @@ class Registry:
 BUILT_IN = Registry()
 
 
-def converter(*names: str, since: int = 1, domain: str = DEFAULT) -> Callable[[BuildT], BuildT]:
+def converter(
+    *names: str, since: int = 1, domain: str = DEFAULT, containers: bool = False
+) -> Callable[[BuildT], BuildT]:
     """A decorator that makes a function the converter of the operators `names`."""
 
     def register(build: BuildT) -> BuildT:
         for name in names:
-            BUILT_IN.add(Converter(domain, name, build, since))
+            BUILT_IN.add(Converter(domain, name, build, since, containers))
         return build
 
     return register

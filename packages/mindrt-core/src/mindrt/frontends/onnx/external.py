@@ -1,0 +1,93 @@
+"""Opens the files that hold a model's external data, and no others: the paths in a model are not to be trusted."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path, PurePath, PureWindowsPath
+
+from mindrt.errors import ModelError
+from mindrt.frontends.onnx.weights import Span
+
+
+class ExternalFiles:
+    """The files beside one model. One is open at a time, since some models have a file for each tensor."""
+
+    def __init__(self, folder: Path | None = None, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` brings a file that is missing from `folder`."""
+        self._fetch = fetch
+        self._folder = folder and Path(os.path.realpath(folder))
+        self._last: tuple[Path, Span] | None = None
+        self._taken: Counter[Path] = Counter()
+
+    def span(self, what: str, entries: dict[str, str], expected: int) -> Span:
+        """The data of the tensor `what`, from its `external_data` entries."""
+        location = entries.get("location", "")
+        where = f"{what} keeps its data in {location!r}"
+        path = self._resolve(location, where)
+        whole = self._open(path, where)
+        offset, length = _count(entries, "offset", 0, where), _count(entries, "length", expected, where)
+        if offset + length > whole.length:
+            raise ModelError(
+                f"{where}, at bytes {offset} to {offset + length}, past the end of that file of {whole.length} bytes. "
+                "Its download may have been cut short."
+            )
+        # Ranges may overlap, but a small file must not be able to stand for endless weights.
+        self._taken[path] += length
+        if self._taken[path] > 2 * whole.length:
+            raise ModelError(f"{where}, in a range that overlaps those of other tensors.")
+        return Span(whole.file, offset, length)
+
+    def _resolve(self, location: str, where: str) -> Path:
+        if self._folder is None:
+            raise ModelError(f"{where}, but a model in memory has no folder to look in. Load it by its path.")
+        if PurePath(location).is_absolute() or PureWindowsPath(location).anchor:
+            raise ModelError(f"{where}, an absolute path. External data must lie within the model's folder.")
+        if not location or "\0" in location:
+            raise ModelError(f"{where}, which is no file name.")
+        named = Path(os.path.normpath(self._folder / location))
+        if self._fetch and named.is_relative_to(self._folder) and not os.path.exists(named):
+            self._fetch(location)
+        path = Path(os.path.realpath(named))
+        inside = path.is_relative_to(self._folder) or path.parent == _hub_blobs(self._folder)
+        if not (inside and named.is_relative_to(self._folder)):
+            raise ModelError(f"{where}, which leads out of the model's folder. External data must lie within it.")
+        return path
+
+    def _open(self, path: Path, where: str) -> Span:
+        if self._last is None or self._last[0] != path:
+            self.close()
+            try:
+                if not path.is_file():
+                    raise ModelError(f"{where}, but there is no such file beside the model.")
+                self._last = path, Span(path.open("rb"), 0, path.stat().st_size)
+            except OSError as error:
+                raise ModelError(f"{where}, which cannot be read: {error.strerror}.") from error
+            refuse_pointer(self._last[1], f"{where}, which")
+        return self._last[1]
+
+    def close(self) -> None:
+        if self._last:
+            self._last[1].file.close()
+        self._last = None
+
+
+def refuse_pointer(file: Span, subject: str) -> None:
+    if file.read(0, min(file.length, 32)).startswith(b"version https://git-lfs"):
+        raise ModelError(f"{subject} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`.")
+
+
+def _hub_blobs(folder: Path) -> Path | None:
+    """Where the Hugging Face cache keeps the files that `<repository>/snapshots/<revision>/` links to."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and "--" in parent.parent.name:
+            return parent.parent / "blobs"
+    return None
+
+
+def _count(entries: dict[str, str], key: str, default: int, where: str) -> int:
+    text = entries.get(key)
+    if text is None:
+        return default
+    if not (text.isascii() and text.isdigit() and len(text) <= 20):
+        raise ModelError(f"{where}, but its {key} is {text[:40]!r}, not a number of bytes.")
+    return int(text)

@@ -1,0 +1,79 @@
+"""Opens what was passed to `load`: a path, a path on the Hugging Face hub, bytes or a `ModelProto`."""
+
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from mindrt.errors import ModelError, UnsupportedError
+from mindrt.frontends.onnx import hub
+from mindrt.frontends.onnx.external import ExternalFiles, refuse_pointer
+from mindrt.frontends.onnx.interface import build_graph
+from mindrt.frontends.onnx.parser import Parser
+from mindrt.frontends.onnx.syntax import Description, OnnxModel
+from mindrt.frontends.onnx.tensors import TensorReader
+from mindrt.frontends.onnx.weights import Span
+from mindrt.frontends.onnx.wire import split_weights
+from mindrt.hooks.records import ImportContext
+from mindrt.ir import Graph
+from mindrt.ir.signature import Signature, TensorType
+from mindrt.options import Options
+
+
+@dataclass(frozen=True)
+class OnnxSource:
+    """A model that has been read and checked. It no longer depends on its files, and pickles with its weights."""
+
+    model: OnnxModel
+
+    @property
+    def description(self) -> Description:
+        return self.model.description
+
+    @property
+    def declared_outputs(self) -> dict[str, TensorType]:
+        """The outputs' types as the file gives them, right or wrong."""
+        return dict(zip(self.model.graph.outputs, self.model.graph.declared_outputs, strict=True))
+
+    def build(self, context: ImportContext, /) -> tuple[Graph, Signature]:
+        return build_graph(self.model, context)
+
+
+def open_source(source: object, options: Options | None = None) -> OnnxSource | None:
+    """The model that `source` holds or names, or None if `source` is of no type that could."""
+    if isinstance(source, ModelProto):
+        return _read(source, ExternalFiles(), "the model")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read(Span.of(bytes(source)), ExternalFiles(), "the model's bytes")
+    if not isinstance(source, str | os.PathLike):
+        return None
+    name = os.fsdecode(source)
+    fetch = partial(hub.download, name) if name.startswith(hub.SCHEME) else None
+    path = fetch() if fetch else Path(name)
+    try:
+        if not path.is_file():
+            reason = "it is not a file; name the model's .onnx file" if path.exists() else "there is no such file"
+            raise ModelError(f"cannot load {name!r}: {reason}.")
+        with path.open("rb") as file:
+            return _read(Span(file, 0, path.stat().st_size), ExternalFiles(path.parent, fetch), repr(name))
+    except OSError as error:
+        raise ModelError(f"cannot load {name[:1000]!r}: {error.strerror}.") from error
+
+
+def _read(source: Span | ModelProto, external: ExternalFiles, subject: str) -> OnnxSource:
+    try:
+        if isinstance(source, Span):
+            if not source.length:
+                raise ModelError("the file is empty.")
+            refuse_pointer(source, "it")
+        message, weights = split_weights(source) if isinstance(source, Span) else (source, {})
+        with closing(external):
+            return OnnxSource(Parser(TensorReader(external)).model(message, weights))
+    except DecodeError as error:
+        raise ModelError(f"cannot load {subject}: it is truncated, damaged or not an ONNX model.") from error
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"cannot load {subject}: {error}") from error.__cause__

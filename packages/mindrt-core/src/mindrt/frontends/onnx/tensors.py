@@ -1,0 +1,90 @@
+"""Reads tensors, wherever their data lies. No declared size is believed before the data bears it out."""
+
+import math
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper
+
+from mindrt.errors import ModelError
+from mindrt.frontends.onnx.element_types import dtype_of
+from mindrt.frontends.onnx.external import ExternalFiles
+from mindrt.frontends.onnx.limits import MOST_SPARSE_BYTES
+from mindrt.frontends.onnx.weights import SMALL, Span, Stored, WeightStore, array_of
+from mindrt.ir import Array, DType, dtypes
+from mindrt.ir.builder import MOST_AXES
+from mindrt.ir.expressions import LARGEST_SIZE
+from mindrt.ir.types import format_type
+
+
+def text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not valid UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
+class TensorReader:
+    """Reads the tensors of one model."""
+
+    def __init__(self, external: ExternalFiles) -> None:
+        self._external = external
+        self._store = WeightStore()
+        self._shared: dict[object, Array | Stored] = {}
+        self._sparse_bytes = 0
+
+    def dense(self, tensor: TensorProto, data: Span | None = None) -> Array | Stored:
+        """`data` is the tensor's `raw_data`, where that was left in the file."""
+        what = f"the tensor {text(tensor.name)!r}" if tensor.name else "a tensor"
+        dtype, shape = dtype_of(tensor.data_type, what), _checked_shape(tuple(tensor.dims), what)
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return self._keep(data or Span.of(tensor.raw_data or _listed_bytes(tensor, dtype)), dtype, shape, what)
+        entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+        key = (dtype, shape, *entries.items())
+        if key not in self._shared:
+            span = self._external.span(what, entries, math.prod(shape) * dtype.itemsize)
+            self._shared[key] = self._keep(span, dtype, shape, what)
+        return self._shared[key]
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        what = f"the sparse tensor {text(tensor.values.name)!r}"
+        values, indices = array_of(self.dense(tensor.values)), np.atleast_1d(array_of(self.dense(tensor.indices)))
+        shape = _checked_shape(tuple(tensor.dims), what)
+        self._sparse_bytes += math.prod(shape) * values.itemsize
+        if self._sparse_bytes > MOST_SPARSE_BYTES:
+            raise ModelError(f"{what} takes the sparse tensors past their limit of {MOST_SPARSE_BYTES:,} bytes.")
+        dense = np.zeros(shape, values.dtype)
+        try:
+            np.put(dense, np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices, values)
+        except (IndexError, TypeError, ValueError) as error:
+            raise ModelError(f"{what} has indices that do not fit its shape {shape}.") from error
+        if len(indices) != values.size:
+            raise ModelError(f"{what} has {values.size} values for {len(indices)} indices.")
+        return dense
+
+    def _keep(self, data: Span, dtype: DType, shape: tuple[int, ...], what: str) -> Array | Stored:
+        expected = math.prod(shape) * dtype.itemsize
+        if data.length != expected:
+            raise ModelError(
+                f"{what} is declared as {format_type(dtype, shape)}, which takes {expected} bytes, "
+                f"but its data has {data.length}."
+            )
+        if dtype == dtypes.BOOL:
+            # Kernels rely on a bool's byte being 0 or 1.
+            data = Span.of((np.frombuffer(data.read(0, expected), np.uint8) != 0).tobytes())
+        if expected < SMALL:
+            return np.frombuffer(data.read(0, expected), dtype).reshape(shape)
+        return Stored(self._store, self._store.add(data), dtype, shape)
+
+
+def _checked_shape(shape: tuple[int, ...], what: str) -> tuple[int, ...]:
+    if len(shape) > MOST_AXES:
+        raise ModelError(f"{what} has {len(shape)} axes, and the limit is {MOST_AXES}.")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > LARGEST_SIZE:
+        raise ModelError(f"{what} is declared with the impossible size {shape}.")
+    return shape
+
+
+def _listed_bytes(tensor: TensorProto, dtype: DType) -> bytes:
+    """The elements of a tensor that lists them as numbers. A 16-bit float is listed as the integer with its bits."""
+    listed = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+    storage = helper.tensor_dtype_to_np_dtype(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type))
+    elements = np.array(listed, dtypes.UINT64 if dtype == dtypes.UINT32 else storage)
+    return elements.astype(dtypes.UINT16 if dtype in dtypes.HALVES else dtype).tobytes()

@@ -1,0 +1,119 @@
+"""Keeps a model's large tensors out of memory, yet safe from changes to the model's file.
+
+They are copied, aligned, into a temporary file that has no name. A graph's constants are views of its mapping: a page
+takes memory only once it is read, and is given back when the constant is dropped.
+"""
+
+import io
+import math
+import mmap
+import tempfile
+import weakref
+from dataclasses import dataclass
+from functools import cached_property
+from typing import BinaryIO
+
+import numpy as np
+
+from mindrt.errors import ModelError
+from mindrt.ir import Array, DType
+
+SMALL = 2**16
+"""Tensors of fewer bytes than this simply stay in memory."""
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some bytes of an open file."""
+
+    file: BinaryIO
+    offset: int
+    length: int
+
+    @staticmethod
+    def of(data: bytes) -> "Span":
+        return Span(io.BytesIO(data), 0, len(data))
+
+    def read(self, start: int, count: int) -> bytes:
+        self.file.seek(self.offset + start)
+        data = self.file.read(count)
+        if len(data) < count:
+            raise ModelError("the file got shorter while it was being read.")
+        return data
+
+
+class WeightStore:
+    """The temporary file. It pickles as its bytes."""
+
+    def __init__(self, contents: bytes = b"") -> None:
+        self._size = 0
+        self._memory: mmap.mmap | bytes = b""
+        if contents:
+            self.add(Span.of(contents))
+
+    @cached_property
+    def _file(self) -> BinaryIO:
+        try:
+            file: BinaryIO = tempfile.TemporaryFile(prefix="mindrt-")  # noqa: SIM115 (it lives as long as the store)
+        except OSError:
+            # Containers often have no folder that can be written to.
+            file = io.BytesIO()
+        weakref.finalize(self, file.close)
+        return file
+
+    def _mapped(self) -> mmap.mmap | bytes:
+        if len(self._memory) < self._size:
+            file = self._file
+            if isinstance(file, io.BytesIO):
+                self._memory = file.getvalue()
+            else:
+                self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._memory
+
+    def add(self, span: Span) -> int:
+        """Copy bytes in, and return their offset. Each tensor starts a page, so that no two share one."""
+        offset = self._size + -self._size % mmap.PAGESIZE
+        self._file.seek(offset)
+        for start in range(0, span.length, _CHUNK):
+            chunk = span.read(start, min(_CHUNK, span.length - start))
+            try:
+                self._file.write(chunk)
+                self._file.flush()
+            except OSError as error:
+                raise ModelError(
+                    f"the weights cannot be copied to {tempfile.gettempdir()!r}: {error.strerror}. "
+                    "Set TMPDIR to a folder that has room for them."
+                ) from error
+        self._size = offset + span.length
+        return offset
+
+    def view(self, offset: int, dtype: DType, count: int) -> Array:
+        memory = self._mapped()
+        array = np.frombuffer(memory, dtype, count, offset)
+        if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            # A store that was pickled on another machine may have been laid out for smaller pages.
+            start = offset - offset % mmap.PAGESIZE
+            weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, offset + array.nbytes - start)
+        return array
+
+    def __reduce__(self) -> tuple[type["WeightStore"], tuple[bytes]]:
+        if not self._size:
+            return WeightStore, (b"",)
+        return WeightStore, (self.view(0, np.dtype(np.uint8), self._size).tobytes(),)
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor in a store."""
+
+    store: WeightStore
+    offset: int
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+def array_of(tensor: Array | Stored) -> Array:
+    if isinstance(tensor, Stored):
+        return tensor.store.view(tensor.offset, tensor.dtype, math.prod(tensor.shape)).reshape(tensor.shape)
+    return tensor
