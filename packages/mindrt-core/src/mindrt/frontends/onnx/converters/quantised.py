@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.windows import AutoPad, geometry_of, window_of, with_bias
 from mindrt.frontends.onnx.element_types import dtype_of
 from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
@@ -12,7 +13,7 @@ from mindrt.ir import DType, Value, constant, dims, dtypes, require
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or a zero, which is given for all of `x`, along one axis, or for blocks, shaped to broadcast to `x`."""
     if parameter.type.size == 1 or (parameter.rank == 1 and block_size == 0 and not -x.rank <= axis < x.rank):
-        return op.reshape(parameter, shape=())
+        return as_scalar(parameter)
     axis = op.positive_axis(axis, x.rank)
     if block_size > 0:
         blocks = op.with_size(x.shape, axis, dims.ceil_divide(x.shape[axis], block_size))
@@ -67,12 +68,12 @@ def dynamic_quantize(x: Value) -> Sequence[Value]:
 def for_rows(parameter: Value) -> Value:
     """A scale or a zero of a product's left side, where a vector has one for each row."""
     if parameter.type.size == 1:
-        return op.reshape(parameter, shape=())
+        return as_scalar(parameter)
     return op.expand_dims(parameter, 1) if parameter.rank == 1 else parameter
 
 
 def for_columns(parameter: Value) -> Value:
-    return op.reshape(parameter, shape=()) if parameter.type.size == 1 else parameter
+    return as_scalar(parameter) if parameter.type.size == 1 else parameter
 
 
 @converter("MatMulInteger", since=10)
@@ -111,7 +112,7 @@ def integer_convolution(
     strides: Ints = (),
 ) -> Value:
     geometry = geometry_of(x.shape[2:], window_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    x_zero = op.reshape(zero_or_default(x_zero, x.dtype), shape=())
+    x_zero = as_scalar(zero_or_default(x_zero, x.dtype))
     weight_zero = spread(zero_or_default(weight_zero, weight.dtype), weight, 0)
     return op.integer_convolution(x, weight, x_zero, weight_zero, groups=group, **geometry)
 
@@ -144,5 +145,5 @@ def quantised_convolution(
         pads=pads,
         strides=strides,
     )
-    x_scale, scale, zero = (op.reshape(each, shape=()) for each in (x_scale, scale, zero))
+    x_scale, scale, zero = (as_scalar(each) for each in (x_scale, scale, zero))
     return requantize(with_bias(sums, bias), x_scale, spread(weight_scale, sums, 1), scale, zero)

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Literal
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
 from mindrt.frontends.onnx.converters.windows import geometry_of, window_of, with_bias
 from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mindrt.ir import Dim, Value, constant, dims, dims_of, dtypes, require
@@ -185,9 +186,9 @@ def non_max_suppression(
         centres, sides = op.split(boxes, 2, (2, 2))
         half = op.multiply(sides, 0.5)
         boxes = op.concat(op.subtract(centres, half), op.add(centres, half), axis=2)
-    (count,) = dims_of(op.reshape(limit, shape=())) if limit else (0,)
+    count = dim_of(limit) if limit else 0
     thresholds = (
-        op.reshape(given, shape=()) if given else constant(default, boxes.dtype)
+        as_scalar(given) if given else constant(default, boxes.dtype)
         for given, default in ((most_overlap, 0.0), (least_score, float("-inf")))
     )
     return op.suppress_overlaps(boxes, scores, *thresholds, limit=count)

@@ -4,14 +4,11 @@ import math
 from collections.abc import Sequence
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
 from mindrt.frontends.onnx.registry import converter
-from mindrt.ir import Dim, DType, Value, constant, contents, dims, dims_of, dtypes, require
+from mindrt.ir import Dim, DType, Value, constant, contents, dims, dtypes, require
 
 _FLOAT64 = dtypes.FLOAT64
-
-
-def _size(scalar: Value) -> Dim:
-    return dims_of(op.reshape(scalar, shape=()))[0]
 
 
 def _complex(x: Value) -> Value:
@@ -41,7 +38,7 @@ def fourier_transform_along(
     require(axis != x.rank - 1, "the last axis of {} holds the parts of complex numbers, and is no signal", x.type)
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     signals = op.move_axis(_complex(x), axis, -2)
-    return op.move_axis(_transform(signals, _size(length) if length else usual, inverse, onesided), -2, axis)
+    return op.move_axis(_transform(signals, dim_of(length) if length else usual, inverse, onesided), -2, axis)
 
 
 @converter("DFT", since=20)
@@ -62,7 +59,7 @@ def short_time_transform(
     # Torch's exporter leaves out the axis of parts.
     signal = op.expand_dims(signal, 2) if signal.rank == 2 else signal
     require(signal.rank == 3, "the signal must be [batch, length, parts], not {}", signal.type)
-    size, hop = _size(length) if length else window.type.size if window else signal.shape[1], _size(step)
+    size, hop = dim_of(length) if length else window.type.size if window else signal.shape[1], dim_of(step)
     require(dims.less(0, hop), "the step between frames must be positive")
     require(dims.less_equal(size, signal.shape[1]), "{} is shorter than one frame", signal.type)
     starts = op.expand_dims(op.arange(0, (signal.shape[1] - size) // hop + 1, hop), 1)
@@ -73,7 +70,7 @@ def short_time_transform(
 
 
 def _cosine_window(size: Value, coefficients: Sequence[float], periodic: bool, dtype: DType) -> Value:
-    count = _size(size)
+    count = dim_of(size)
     turn = op.divide(math.tau, op.scalar_of(count if periodic else count - 1, _FLOAT64))
     angles = op.multiply(op.cast(op.iota(size=count), _FLOAT64), turn)
     total = constant(coefficients[0])
@@ -110,8 +107,8 @@ def mel_weights(
     bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: DType = dtypes.FLOAT32
 ) -> Value:
     """A triangle for each band, whose corners are evenly spaced in mels and then rounded down to whole bins."""
-    count, size = _size(bands), _size(length)
-    rate, lowest, highest = (op.cast(op.reshape(each, shape=()), _FLOAT64) for each in (rate, lowest, highest))
+    count, size = dim_of(bands), dim_of(length)
+    rate, lowest, highest = (op.cast(as_scalar(each), _FLOAT64) for each in (rate, lowest, highest))
     low, high = (op.log1p(op.divide(hertz, 700)) for hertz in (lowest, highest))
     step = op.divide(op.subtract(high, low), op.scalar_of(count + 2, _FLOAT64))
     hertz = op.multiply(op.expm1(op.add(op.multiply(op.cast(op.iota(size=count + 2), _FLOAT64), step), low)), 700)

@@ -14,9 +14,10 @@ from mindrt.frontends.onnx.converters.attention import (
     split_heads,
 )
 from mindrt.frontends.onnx.converters.microsoft.fused import total
+from mindrt.frontends.onnx.converters.operands import dim_of
 from mindrt.frontends.onnx.converters.quantised import for_columns, integer_matmul
 from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
-from mindrt.ir import Dim, Shape, Value, constant, dims, dims_of, require
+from mindrt.ir import Dim, Shape, Value, constant, dims, require
 from mindrt.ir.scope import current
 
 
@@ -236,7 +237,7 @@ def group_query_attention(
         key = op.rms_norm(key, key_norm, axes=(3,), epsilon=qk_norm_epsilon)
     require(all(past.rank == 4 for past in (past_key, past_value) if past), "the past must have four axes")
     batch, _, length, _ = query.shape
-    (longest,), known = dims_of(op.reshape(total_length, shape=())), past_key.shape[2] if past_key else 0
+    longest, known = dim_of(total_length), past_key.shape[2] if past_key else 0
     ends = _checked(op.add(for_each_sequence(last_positions, batch), 1), longest)
     # In a first prompt, a sequence that is shorter than the batch's longest is padded at its end.
     starts = _checked(op.relu(op.subtract(ends, op.scalar_of(length))), known)

@@ -81,7 +81,7 @@ def activated_gemm(
 ) -> Value:
     alphas, betas = ([] if given is None else [given] for given in (activation_alpha, activation_beta))
     return activation_named(activation, alphas, betas)(
-        gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+        gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
     )
 
 

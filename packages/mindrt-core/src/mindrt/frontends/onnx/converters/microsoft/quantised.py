@@ -7,6 +7,7 @@ from mindrt import operators as op
 from mindrt.errors import UnsupportedError
 from mindrt.frontends.onnx.converters import activations, windows
 from mindrt.frontends.onnx.converters.microsoft.fused import total
+from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
 from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
@@ -116,12 +117,12 @@ def quantised_gemm(
 
 
 def _real(x: Value, scale: Value, zero: Value | None) -> Value:
-    return op.dequantize(x, op.reshape(scale, shape=()), zero and op.reshape(zero, shape=()))
+    return op.dequantize(x, as_scalar(scale), zero and as_scalar(zero))
 
 
 def _stored(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
     require(dtype in dtypes.INTEGERS, "expected quantised integers, not {}", dtype)
-    return op.quantize(x, op.reshape(scale, shape=()), op.reshape(zero, shape=()) if zero else constant(0, dtype))
+    return op.quantize(x, as_scalar(scale), as_scalar(zero) if zero else constant(0, dtype))
 
 
 def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
