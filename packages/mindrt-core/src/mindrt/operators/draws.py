@@ -9,7 +9,7 @@ from mindrt.operators.rules import require_shape
 
 
 class Seeds:
-    """The seeds of one node's launches: a kernel takes the next each time. A given `seed` makes the series repeatable."""
+    """The seeds of one node's launches: a kernel takes the next each time. With a `seed`, the series repeats."""
 
     def __init__(self, seed: float | None = None) -> None:
         self._seed = seed

@@ -33,7 +33,7 @@ class Parser:
             AttributeProto.TENSOR: lambda attribute: tensors.dense(attribute.t),
             AttributeProto.SPARSE_TENSOR: lambda attribute: tensors.sparse(attribute.sparse_tensor),
             AttributeProto.GRAPH: lambda attribute: self.graph(attribute.g, {}),
-            AttributeProto.TYPE_PROTO: lambda attribute: str(attribute.tp),
+            AttributeProto.TYPE_PROTO: lambda attribute: attribute.tp.WhichOneof("value") or "",
             AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats),
             AttributeProto.INTS: lambda attribute: tuple(attribute.ints),
             AttributeProto.STRINGS: lambda attribute: tuple(map(text, attribute.strings)),
