@@ -72,10 +72,6 @@ def _power(base: Value, exponent: Value) -> Value:
     return select((exponent < 0) & abs(base).differs(1), 0, result)
 
 
-def _power_of_a_half(x: Value) -> Value:
-    return select(x.equals(-math.inf), math.inf, abs(intrinsic("sqrt", x)))
-
-
 def _shift_left(a: Value, count: Value) -> Value:
     return select(count.to(UINT64) < a.type.bits, a << count, 0)
 
@@ -148,8 +144,8 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
 FIXED_POWERS: dict[float, Callable[[Value], Value]] = {
     -2: lambda x: 1 / (x * x),
     -1: lambda x: 1 / x,
-    -0.5: lambda x: 1 / _power_of_a_half(x),
-    0.5: _power_of_a_half,
+    -0.5: lambda x: select(x.equals(-math.inf), 0, 1 / abs(intrinsic("sqrt", x))),
+    0.5: functools.partial(intrinsic, "sqrt"),
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,

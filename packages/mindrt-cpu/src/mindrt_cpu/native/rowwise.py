@@ -8,7 +8,7 @@ from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Code, Index, Pointer,
 from mindrt_cpu.native.panels import swap_blocks
 
 _STREAMS = 8
-"""Rows of the matrix that are read side by side: enough sums to hide their latency, and few enough for the registers."""
+"""Rows of the matrix that are read side by side: enough sums to hide their latency, few enough for the registers."""
 
 
 def multiply_row(

@@ -1,0 +1,53 @@
+"""Native attention against its decomposition on NumPy, for many queries and for few."""
+
+import numpy as np
+import pytest
+
+from mindrt import operators as op
+from mindrt_cpu.native.target import TARGETS
+from tests.cpu.guarded import check
+
+SIZES = {"b": (0, 1, 2), "q": (0, 1, 2, 5, 17, 40), "k": (0, 1, 7, 133, 530)}
+
+
+def operands(dtype="float32", heads=2, key_heads=2, size=16, value_size=16):
+    return f"{dtype}[b, {heads}, q, {size}]", *(f"{dtype}[b, {key_heads}, k, {it}]" for it in (size, value_size))
+
+
+@pytest.mark.parametrize("tiles", TARGETS)
+def test_causal_grouped_heads_of_odd_sizes(tiles):
+    def causal(query, key, value):
+        return op.attention(query, key, value, scale=0.3, causal_offset=key.shape[2] - query.shape[2])
+
+    check(causal, *operands(heads=6, size=11, value_size=19), sizes=SIZES, tiles=tiles, kernel="native attention")
+
+
+@pytest.mark.parametrize(("mask", "zeroed"), [("float32[b, 1, 1, k]", False), ("bool[2, q, k]", True)])
+def test_masks_that_hide_whole_rows(mask, zeroed):
+    def hide(query, key, value, mask):
+        mask[:1] = False if mask.dtype == bool else -np.inf
+        return query, key, value, mask
+
+    def masked(*inputs):
+        return op.attention(*inputs, scale=0.25, zero_masked_rows=zeroed)
+
+    check(masked, *operands(), mask, sizes=SIZES, adjust=hide, examples=40)
+
+
+def test_heads_are_read_and_written_through_strides():
+    def heads_last(query, key, value):
+        query, key, value = (op.move_axis(x, 2, 1) for x in (query, key, value))
+        return op.move_axis(op.attention(query, key, value, scale=1.0), 1, 2)
+
+    check(heads_last, "float32[b, q, 3, 32]", "float32[b, k, 3, 32]", "float32[b, k, 3, 32]", sizes=SIZES)
+
+
+def test_transposed_keys():
+    def transposed(query, key, value):
+        return op.attention(query, op.matrix_transpose(key), value, scale=0.5)
+
+    check(transposed, "float32[b, 1, q, 9]", "float32[b, 1, 9, k]", "float32[b, 1, k, 9]", sizes=SIZES)
+
+
+def test_16_bit_floats():
+    check(lambda *inputs: op.attention(*inputs, scale=0.25), *operands("float16"), sizes=SIZES)

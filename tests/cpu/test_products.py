@@ -1,0 +1,88 @@
+"""Native products against NumPy's: packed and live weights, bytes and blocks, with every target's tile."""
+
+import numpy as np
+import pytest
+
+from mindrt import operators as op
+from mindrt.ir import dtypes
+from mindrt_cpu.native.panels import pack_weights
+from mindrt_cpu.native.target import TARGETS, host_target
+from tests.cpu.guarded import check, draw
+
+OTHER_TILES = [name for name in TARGETS if name != host_target().name]
+TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILES)]
+DEEP = {"k": (0, 1, 3, 8, 33, 769, 1601), "n": (0, 1, 5, 16, 33, 401), "b": (0, 1, 3)}
+
+
+def weights(dtype, *shape):
+    return draw(np.random.default_rng(1), np.dtype(dtype), shape)
+
+
+@pytest.mark.parametrize("tiles", TARGETS)
+def test_packed_weights_with_an_epilogue(tiles):
+    def layer(x, residual):
+        return op.add(op.gelu(op.add(op.matmul(x, weights("float32", 801, 37)), weights("float32", 37))), residual)
+
+    check(layer, "float32[b, m, 801]", "float32[b, m, 37]", sizes=DEEP, tiles=tiles, kernel="native matmul")
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16"])
+def test_weights_that_fit_16_bits_are_stored_so(stored):
+    exact = weights(stored, 50, 48).astype(np.float32)
+    assert pack_weights(exact, host_target()).array.dtype == stored
+    check(lambda x: op.matmul(x, exact), "float32[m, 50]", examples=8)
+    exact[-1, -1] = 1 / 3
+    assert pack_weights(exact, host_target()).array.dtype == np.float32
+
+
+def test_a_batch_of_constant_matrices():
+    check(lambda x: op.matmul(x, weights("float32", 3, 9, 20)), "float32[b, 3, m, 9]", examples=10)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("function", "left", "right"),
+    [
+        (op.matmul, "[b, m, k]", "[b, k, n]"),
+        (lambda a, b: op.matmul(a, op.matrix_transpose(b)), "[b, m, k]", "[n, k]"),
+        (lambda a, b: op.matmul(op.matrix_transpose(a), b), "[k, m]", "[k, n]"),
+    ],
+)
+def test_live_operands(function, left, right, tiles):
+    check(function, f"float32{left}", f"float32{right}", sizes=DEEP, tiles=tiles, examples=40)
+
+
+def test_16_bit_operands():
+    check(lambda a, b: op.matmul(a, op.matrix_transpose(b)), "float16[m, 70]", "float16[n, 70]")
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(("left", "right", "zeros"), [("uint8", "int8", ()), ("int8", "uint8", (37,))])
+def test_packed_bytes_never_saturate(left, right, zeros, tiles):
+    matrix = weights(right, 1601, 37)
+    matrix[:, 0] = np.iinfo(right).max
+
+    def extreme(x, zero):
+        x[:, :1] = np.iinfo(left).max
+        return x, zero
+
+    def product(x, zero):
+        sums = op.integer_matmul(x, matrix, zero, weights(right, *zeros))
+        return sums, op.multiply(op.cast(sums, dtypes.FLOAT32), 0.5)
+
+    check(product, f"{left}[b, m, 1601]", f"{left}[]", sizes=DEEP, adjust=extreme, tiles=tiles, examples=12)
+
+
+def test_live_bytes_with_a_zero_for_each_row_and_column():
+    check(op.integer_matmul, "uint8[b, m, k]", "int8[k, n]", "uint8[m, 1]", "int8[n]", sizes=DEEP)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "has_zeros"), [(4, 32, 832, False), (8, 16, 41, True), (2, 16, 32, True)]
+)
+def test_blocks_of_few_bits(bits, block, depth, has_zeros, tiles):
+    grid = 45, -(-depth // block)
+    zeros = (weights("uint8", *grid) & (2**bits - 1)).astype(np.float32) if has_zeros else None
+    stored = weights("uint8", *grid, block * bits // 8), weights("float32", *grid), zeros
+    check(lambda x: op.block_matmul(x, *stored, bits=bits), f"float32[m, {depth}]", tiles=tiles, kernel="native block")
