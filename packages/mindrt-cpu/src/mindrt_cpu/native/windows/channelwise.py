@@ -26,7 +26,13 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
 )
 from mindrt_cpu.native.program import KernelCode, View, unravel
-from mindrt_cpu.native.windows.geometry import ADDRESSES_AT_A_TIME, Image, Outlet, Positions, list_addresses
+from mindrt_cpu.native.windows.geometry import (
+    ADDRESSES_AT_A_TIME,
+    Image,
+    Outlet,
+    list_addresses,
+    list_positions,
+)
 
 MOST_ADDRESSES = 200_000
 SEGMENT = 128
@@ -129,7 +135,7 @@ class Channelwise:
         height = clamp(rows // (k.threads * _CHUNKS_PER_THREAD), least, 64)
         (band,) = k.split(ceil_divide(rows, height) * (channels > 0).to(INT64))
         count = minimum(rows - band * height, height)
-        places = Positions.count_out(k, [*extents, segments], band * height, count, 64)
+        places = list_positions(k, [*extents, segments], band * height, count, 64)
 
         element, lanes, channel_step = self.image.view.element, k.target.lanes, k.stride(self.image.view.strides[-1])
         table, pitch = k.scratch(INT64, MOST_ADDRESSES), sweep.reach(SEGMENT)

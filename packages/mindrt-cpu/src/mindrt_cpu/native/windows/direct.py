@@ -22,7 +22,7 @@ from mindrt_cpu.native.panels import pack_weights
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Rows
-from mindrt_cpu.native.windows.geometry import Image, Outlet, Positions, Span
+from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, Span, list_positions
 from mindrt_cpu.native.windows.patches import copy_patches, runs
 
 
@@ -65,7 +65,7 @@ class DirectConvolution:
         block = replace(block, rows=minimum(block.rows, _product(batch, extents[1:]) - block.first_row))
         with k.when(block.rows <= 0):
             k.give()
-        pixels = Positions.count_out(k, extents, block.first_row, block.rows, BLOCK_ROWS)
+        pixels = list_positions(k, extents, block.first_row, block.rows, BLOCK_ROWS)
         source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
 
         def left(start: Value, length: Value) -> Rows:
@@ -181,7 +181,7 @@ class _Results:
 
     k: KernelCode
     outlet: Outlet
-    pixels: Positions
+    pixels: Records
     first_row: Value
     phases: Sequence[_Phase]
     first_channel: Value

@@ -85,28 +85,39 @@ class Outlet:
             self.epilogue.finish(k, (*pixel, channel + first), vector, length if self.ragged else None)
 
 
-class Positions:
-    """The positions of some consecutive cells of a grid, counted out once so that no inner loop divides."""
+class Records:
+    """A table on the stack whose rows hold a few words each."""
 
-    def __init__(self, table: Pointer, rank: int) -> None:
-        self.table, self._rank = table, rank
+    def __init__(self, table: Pointer, words: int) -> None:
+        self.table, self._words = table, words
+        self.count = table.code.variable(0)
+        """How many have been appended."""
 
     @classmethod
-    def count_out(cls, k: Code, extents: Sequence[Value], first: Value, count: Value, most: int) -> Positions:
-        rank = len(extents)
-        table, position = k.stack(INT64, most * rank), [k.variable(it) for it in unravel(first, extents)]
-        with k.loop(0, count) as cell:
-            carry = k.index(1)
-            for axis in reversed(range(rank)):
-                table[cell * rank + axis] = position[axis]
-                following = position[axis] + carry
-                wraps = following.equals(extents[axis])
-                position[axis].set(select(wraps, 0, following))
-                carry = wraps.to(INT64)
-        return cls(table, rank)
+    def with_room(cls, k: Code, most: int, words: int) -> Records:
+        return cls(k.stack(INT64, most * words), words)
 
-    def __getitem__(self, cell: Value) -> list[Value]:
-        return [self.table[cell * self._rank + axis] for axis in range(self._rank)]
+    def append(self, *words: Index) -> None:
+        row = self.table + self.count * self._words
+        for place, word in enumerate(words):
+            row[place] = word
+        self.count += 1
+
+    def __getitem__(self, row: Value) -> list[Value]:
+        return [self.table[row * self._words + place] for place in range(self._words)]
+
+
+def list_positions(k: Code, extents: Sequence[Value], first: Value, count: Value, most: int) -> Records:
+    """The positions of some consecutive cells of a grid, counted out once so that no inner loop divides."""
+    positions, position = Records.with_room(k, most, len(extents)), [k.variable(it) for it in unravel(first, extents)]
+    with k.loop(0, count):
+        positions.append(*position)
+        carry = k.index(1)
+        for index, extent in zip(position[::-1], extents[::-1], strict=True):
+            wraps = (index + carry).equals(extent)
+            index.set(select(wraps, 0, index + carry))
+            carry = wraps.to(INT64)
+    return positions
 
 
 def list_addresses(

@@ -24,7 +24,7 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.product import STAGED_PITCH
 from mindrt_cpu.native.program import KernelCode, unravel
 from mindrt_cpu.native.tile import Rows
-from mindrt_cpu.native.windows.geometry import Image, Positions, Span
+from mindrt_cpu.native.windows.geometry import Image, Records, Span
 
 
 @contextmanager
@@ -40,12 +40,12 @@ def copy_patches(
     image: Image,
     source: Pointer,
     spans: Sequence[Span],
-    pixels: Positions,
+    pixels: Records,
     rows: Value,
     depths: tuple[Value, Value],
     joined: bool,
 ) -> Rows:
-    """For each of `rows` pixels, part of its window in the order [*taps, channels]. `depths` is its start and length."""
+    """For each pixel, part of its window in the order [*taps, channels]. `depths` is its start and length."""
     staged = k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH)
     # Short rows lie close together, so that they stay in the level-1 cache.
     pitch = (depths[1] + 31) & -16
@@ -67,18 +67,21 @@ class _CopyPatches:
     def emit(self, k: Code) -> None:
         staged, pitch, table, rows, start, length, source, batch_step, channel_step, channels = k.parameters(10)
         spans = [Span(*k.parameters(len(fields(Span)))) for _ in range(self.rank)]
-        pixels = Positions(k.pointer(table, INT64), self.rank + 1)
-        pieces, count = self._list_pieces(k, spans, channels, channel_step, start, length)
+        pixels = Records(k.pointer(table, INT64), self.rank + 1)
+        pieces = self._list_pieces(k, spans, channels, channel_step, start, length)
         with k.loop(0, rows) as row:
             batch, *pixel = pixels[row]
             corner = [index * span.stride - span.before for index, span in zip(pixel, spans, strict=True)]
             window = k.pointer(source, self.element) + batch * batch_step + _offset(spans, corner)
             patch = k.pointer(staged, FLOAT32) + row * pitch
             far = [index + (span.window - 1) * span.dilation for index, span in zip(corner, spans, strict=True)]
-            with k.when(_all_held(spans, corner) & _all_held(spans, far), likely=True), k.loop(0, count) as piece:
+            with (
+                k.when(_all_held(spans, corner) & _all_held(spans, far), likely=True),
+                k.loop(0, pieces.count) as piece,
+            ):
                 place, size, offset, *_ = pieces[piece]
                 self._copy(patch + place, window + offset, channel_step, size)
-            with k.otherwise(), k.loop(0, count) as piece:
+            with k.otherwise(), k.loop(0, pieces.count) as piece:
                 place, size, offset, skipped, *tap = pieces[piece]
                 with k.loop(0, size, k.target.lanes) as i:
                     (patch + place + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
@@ -90,21 +93,16 @@ class _CopyPatches:
 
     def _list_pieces(
         self, k: Code, spans: list[Span], channels: Value, channel_step: Value, start: Value, length: Value
-    ) -> tuple[Positions, Value]:
+    ) -> Records:
         """For each run: its place in a row, its length, its offset in a window, the depths cut off it, and its tap."""
         windows = [span.window for span in spans]
         run, extents = (channels * windows[-1], [*windows[:-1], k.index(1)]) if self.joined else (channels, windows)
-        words = 4 + self.rank
-        table, count = k.stack(INT64, BLOCK_DEPTH * words), k.variable(0)
+        pieces = Records.with_room(k, BLOCK_DEPTH, 4 + self.rank)
         with runs(start, length, run) as (number, first, size):
             tap = [index * span.dilation for index, span in zip(unravel(number, extents), spans, strict=True)]
             skipped = first - number * run
-            for word, value in enumerate(
-                [first - start, size, _offset(spans, tap) + skipped * channel_step, skipped, *tap]
-            ):
-                table[count * words + word] = value
-            count += 1
-        return Positions(table, words), count
+            pieces.append(first - start, size, _offset(spans, tap) + skipped * channel_step, skipped, *tap)
+        return pieces
 
     def _copy(self, target: Pointer, source: Pointer, step: Value, count: Value) -> None:
         k, lanes = target.code, self.lanes

@@ -15,7 +15,7 @@ from mindrt.backend import Array
 from mindrt_cpu.native.codegen import Value, multiply_add
 
 _PAIRS = {4: (1.0,), 6: (0.75, 1.375), 8: (0.5, 1.0, 2.0), 10: (0.375, 0.875, 1.25, 2.0)}
-"""By the number of points: the eighths that magnify rounding least. Coefficients made from them are exact in float32."""
+"""By the number of points: the eighths that magnify rounding least. Their coefficients are exact in float32."""
 POINT_COUNTS = tuple(_PAIRS)
 
 

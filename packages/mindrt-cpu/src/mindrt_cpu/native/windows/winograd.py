@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,11 +21,10 @@ from mindrt_cpu.native.codegen import (
     INT64,
     UINT8,
     Code,
-    Pointer,
     Type,
     Value,
     ceil_divide,
-    clamp,
+    maximum,
     minimum,
     select,
 )
@@ -33,7 +32,14 @@ from mindrt_cpu.native.panels import allocate_weights
 from mindrt_cpu.native.program import Held, KernelCode
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Lookahead, Rows, multiply_panel
-from mindrt_cpu.native.windows.geometry import ADDRESSES_AT_A_TIME, Image, Outlet, Positions, Span, list_addresses
+from mindrt_cpu.native.windows.geometry import (
+    ADDRESSES_AT_A_TIME,
+    Image,
+    Outlet,
+    Records,
+    list_addresses,
+    list_positions,
+)
 from mindrt_cpu.native.windows.toom_cook import Tiling
 
 MOST_CHANNELS = 1024
@@ -61,49 +67,43 @@ class WinogradConvolution:
     outlet: Outlet
 
     def emit(self, k: KernelCode) -> None:
-        spans, channels, filters = self.image.spans(k), k.size(self.image.channels), k.size(self.filters)
-        points, width = _points(self.tilings), k.target.panel_width
-        extents = [k.size(self.image.batch), *map(_tile_count, spans, self.tilings)]
-        pitch = (ceil_divide(channels, _LINE) | 1) * _LINE
-        first_tile, count, first_column, end = self._split(k, functools.reduce(operator.mul, extents), pitch, filters)
-        tiles = Positions.count_out(k, extents, first_tile, count, _MOST_TILES)
+        block = _Block(k, self)
+        block.transform_inputs()
+        with k.blocks(block.first_column, block.end, _GROUP_COLUMNS) as (column, columns):
+            block.multiply(column, columns)
+            block.deliver(column, columns)
 
-        inputs, inputs_step = k.scratch(FLOAT32, _TRANSFORMED_ELEMENTS), (count | 1) * pitch
-        zeros = k.scratch(self.image.view.element, MOST_CHANNELS)
-        with k.loop(0, channels, k.target.lanes) as i:
-            (zeros + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
-        with k.loop(0, count) as tile:
-            addresses = self._list_inputs(k, spans, self._corner(spans, tiles[tile]), zeros)
-            k.call(_ToPoints(zeros.element, self.tilings), inputs + tile * pitch, inputs_step, addresses, channels)
 
-        products, products_step = k.scratch(FLOAT32, points * (_MOST_TILES + 1) * _GROUP_COLUMNS), (count | 1) * width
-        results = k.scratch(FLOAT32, math.prod(it.results for it in self.tilings) * _GROUP_COLUMNS)
-        ahead_step = ceil_divide(k.index(width * FLOAT32.itemsize), ceil_divide(count, k.target.tile_rows))
-        with k.blocks(first_column, end, _GROUP_COLUMNS) as (column, columns):
-            panel = k.variable(column * channels * points)
-            with k.loop(0, points) as point, k.loop(0, ceil_divide(columns, width)) as number:
-                weights = k.memory(self.weights) + panel
-                panel += channels * width
-                sums, left = products + (number * points + point) * products_step, inputs + point * inputs_step
-                lookahead = Lookahead((k.memory(self.weights) + panel).cast(UINT8), ahead_step)
-                multiply_panel(sums, Rows(left, pitch), weights, count, channels, lookahead=lookahead)
-            with k.loop(0, count) as tile:
-                k.call(_FromPoints(self.tilings), results, products + tile * width, products_step, columns)
-                self._deliver(k, spans, self._corner(spans, tiles[tile]), results, column, columns)
+class _Block:
+    """One chunk's tiles, and its range of the filters."""
 
-    def _split(self, k: KernelCode, tiles: Value, pitch: Value, filters: Value) -> tuple[Value, Value, Value, Value]:
+    def __init__(self, k: KernelCode, convolution: WinogradConvolution) -> None:
+        self.k, self.convolution, self.tilings = k, convolution, convolution.tilings
+        self.spans, self.channels = convolution.image.spans(k), k.size(convolution.image.channels)
+        self.points, self.area = _points(self.tilings), math.prod(it.results for it in self.tilings)
+        self.pitch = (ceil_divide(self.channels, _LINE) | 1) * _LINE
+        # Tiles that interleave under a dilation are neighbours in this grid: [batch, (run, residue) for each axis].
+        grid = [k.size(convolution.image.batch)]
+        for span, tiling in zip(self.spans, self.tilings, strict=True):
+            grid += [ceil_divide(span.count, span.dilation * tiling.results), minimum(span.dilation, span.count)]
+        first_tile, self.count, self.first_column, self.end = self._split(functools.reduce(operator.mul, grid))
+        self.tiles = list_positions(k, grid, first_tile, self.count, _MOST_TILES)
+        self.pixels = Records.with_room(k, _MOST_TILES * self.area + 1, 2 + len(self.spans))
+        """The results that exist: each one's number among all those of the block's tiles, and its position."""
+        self.inputs, self.inputs_step = k.scratch(FLOAT32, _TRANSFORMED_ELEMENTS), (self.count | 1) * self.pitch
+        self.products = k.scratch(FLOAT32, self.points * (_MOST_TILES + 1) * _GROUP_COLUMNS)
+        self.products_step = (self.count | 1) * k.target.panel_width
+
+    def _split(self, tiles: Value) -> tuple[Value, Value, Value, Value]:
         """This chunk's first tile, its number of tiles, and the range of its filters.
 
         Chunks that share tiles transform them again, so the filters are split only to give every thread a chunk.
         """
-        each, rows = pitch * _points(self.tilings), k.target.tile_rows
-        preferred = clamp(_PREFERRED_ELEMENTS // each // rows * rows, _LEAST_TILES, _MOST_TILES)
-        height = minimum(preferred, _TRANSFORMED_ELEMENTS // each - 1)
-        # A few tiles over do not deserve a block of their own.
-        height = minimum(
-            minimum(height + select(tiles < height * k.threads * 2, rows, 0), _MOST_TILES),
-            _TRANSFORMED_ELEMENTS // each - 1,
-        )
+        k, filters, each = self.k, self.k.size(self.convolution.filters), self.pitch * self.points
+        rows, most = k.target.tile_rows, minimum(_TRANSFORMED_ELEMENTS // each - 1, _MOST_TILES)
+        preferred = maximum(_PREFERRED_ELEMENTS // each // rows * rows, _LEAST_TILES)
+        # Among few blocks, a handful of tiles over do not deserve another.
+        height = minimum(preferred + select(tiles < preferred * k.threads * 2, rows, 0), most)
         blocks, groups = ceil_divide(tiles, height), ceil_divide(filters, _GROUP_COLUMNS)
         blocks = select(blocks > k.threads, minimum(ceil_divide(blocks, k.threads) * k.threads, tiles), blocks)
         parts = minimum(ceil_divide(k.threads, blocks), groups)
@@ -112,35 +112,81 @@ class WinogradConvolution:
         low, high = (groups * it // parts * _GROUP_COLUMNS for it in (part, part + 1))
         return first, last - first, low, minimum(high, filters)
 
-    def _corner(self, spans: Sequence[Span], tile: Sequence[Value]) -> list[Value]:
-        """The position of a tile's first result."""
-        corner = [tile[0]]
-        for span, tiling, index in zip(spans, self.tilings, tile[1:], strict=True):
-            block, residue = divmod(index, span.dilation)
-            corner.append(block * tiling.results * span.dilation + residue)
-        return corner
+    def transform_inputs(self) -> None:
+        k, view = self.k, self.convolution.image.view
+        zeros = k.scratch(view.element, MOST_CHANNELS)
+        with k.loop(0, self.channels, k.target.lanes) as i:
+            (zeros + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
+        addresses, (*outer, last) = (
+            k.stack(INT64, self.points + ADDRESSES_AT_A_TIME),
+            [it.points for it in self.tilings],
+        )
+        with k.loop(0, self.count) as tile:
+            batch, *place = self.tiles[tile]
+            axes = zip(place[::2], place[1::2], self.spans, self.tilings, strict=True)
+            corner = [run * tiling.results * span.dilation + residue for run, residue, span, tiling in axes]
+            with self._walk([it - span.before for it, span in zip(corner, self.spans, strict=True)], outer) as (
+                line,
+                start,
+            ):
+                list_addresses(
+                    addresses + line * last, view.at(k, batch), self.spans, start, self.spans[-1].dilation, last, zeros
+                )
+            target = self.inputs + tile * self.pitch
+            k.call(_ToPoints(view.element, self.tilings), target, self.inputs_step, addresses, self.channels)
+            with self._walk(corner, [it.results for it in self.tilings]) as (number, pixel):
+                exists = (index < span.count for index, span in zip(pixel, self.spans, strict=True))
+                with k.when(functools.reduce(operator.and_, exists), likely=True):
+                    self.pixels.append(tile * self.area + number, batch, *pixel)
 
-    def _list_inputs(self, k: KernelCode, spans: Sequence[Span], corner: Sequence[Value], zeros: Pointer) -> Pointer:
-        *outer, last = (it.points for it in self.tilings)
-        table, image = k.stack(INT64, _points(self.tilings) + ADDRESSES_AT_A_TIME), self.image.view.at(k, corner[0])
+    @contextmanager
+    def _walk(self, corner: Sequence[Value], extents: Sequence[int]) -> Iterator[tuple[Value, list[Value]]]:
+        """Loops over the leading axes of a tile. It gives a count of their turns, and the position."""
         with ExitStack() as loops:
-            line, start = k.index(0), [index - span.before for index, span in zip(corner[1:], spans, strict=True)]
-            for axis, points in enumerate(outer):
-                index = loops.enter_context(k.loop(0, points))
-                line, start[axis] = line * points + index, start[axis] + index * spans[axis].dilation
-            list_addresses(table + line * last, image, spans, start, spans[-1].dilation, last, zeros)
-        return table
+            turn, position = self.k.index(0), list(corner)
+            for axis, extent in enumerate(extents):
+                index = loops.enter_context(self.k.loop(0, extent))
+                turn, position[axis] = turn * extent + index, corner[axis] + index * self.spans[axis].dilation
+            yield turn, position
 
-    def _deliver(
-        self, k: KernelCode, spans: Sequence[Span], corner: list[Value], results: Pointer, column: Value, count: Value
-    ) -> None:
-        with ExitStack() as loops:
-            place, pixel = k.index(0), corner[:1]
-            for span, tiling, first in zip(spans, self.tilings, corner[1:], strict=True):
-                index = loops.enter_context(k.loop(0, tiling.results))
-                place, pixel = place * tiling.results + index, [*pixel, first + index * span.dilation]
-                loops.enter_context(k.when(pixel[-1] < span.count, likely=True))
-            self.outlet.deliver(k, pixel, column, results + place * _GROUP_COLUMNS, count)
+    def multiply(self, column: Value, columns: Value) -> None:
+        """The products of a group of filters. Between them it asks for memory a little at a time, so never waits."""
+        k, width, height = self.k, self.k.target.panel_width, 2 * self.k.target.tile_rows
+        panels, strips = ceil_divide(columns, width), maximum((self.count + height // 2) // height, 1)
+        share, fetched = ceil_divide(self.pixels.count, strips * panels * self.points), k.variable(0)
+        ahead_step = ceil_divide(k.index(width * FLOAT32.itemsize), ceil_divide(self.count, k.target.tile_rows))
+        weights = k.memory(self.convolution.weights) + column * self.channels * self.points
+        with k.loop(0, self.points) as point, k.loop(0, panels) as number, k.loop(0, strips) as strip:
+            stop = minimum(fetched + share, self.pixels.count)
+            with k.loop(fetched.get(), stop) as pixel:
+                self._prefetch(self.pixels[pixel][1:], column)
+            fetched.set(stop)
+            panel, first = weights + (point * panels + number) * self.channels * width, strip * height
+            sums = self.products + (number * self.points + point) * self.products_step + first * width
+            left = Rows(self.inputs + point * self.inputs_step, self.pitch).after(first)
+            upcoming = (panel + self.channels * width).cast(UINT8) + strip * 2 * ahead_step * self.channels
+            rows = select((strip + 1).equals(strips), self.count - first, height)
+            multiply_panel(sums, left, panel, rows, self.channels, lookahead=Lookahead(upcoming, ahead_step))
+
+    def _prefetch(self, pixel: list[Value], column: Value) -> None:
+        """What the epilogue will touch at a pixel, and the input that lies as far on as the next block does."""
+        last = self.spans[-1]
+        lead = (self.count * self.area + (self.tilings[-1].points - 1) * last.dilation - last.before) * last.step
+        for offset in range(0, _GROUP_COLUMNS, _LINE):
+            self.convolution.outlet.prefetch(self.k, pixel, column + offset)
+            (self.convolution.image.view.at(self.k, *pixel, column + offset) + lead).prefetch()
+
+    def deliver(self, column: Value, columns: Value) -> None:
+        k = self.k
+        results, done = k.scratch(FLOAT32, self.area * _GROUP_COLUMNS), k.variable(-1)
+        with k.loop(0, self.pixels.count) as index:
+            number, *pixel = self.pixels[index]
+            tile, place = divmod(number, self.area)
+            with k.when(tile.differs(done)):
+                products = self.products + tile * k.target.panel_width
+                k.call(_FromPoints(self.tilings), results, products, self.products_step, columns)
+                done.set(tile)
+            self.convolution.outlet.deliver(k, pixel, column, results + place * _GROUP_COLUMNS, columns)
 
 
 def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target) -> Held:
@@ -160,11 +206,6 @@ def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target)
 
 def _points(tilings: Sequence[Tiling]) -> int:
     return math.prod(it.points for it in tilings)
-
-
-def _tile_count(span: Span, tiling: Tiling) -> Value:
-    whole, rest = divmod(span.count, span.dilation * tiling.results)
-    return whole * span.dilation + minimum(rest, span.dilation)
 
 
 def _transform(
