@@ -1,0 +1,121 @@
+"""ONNX's own node cases, from the onnx package, on any device.
+
+`python -m tests.onnx.node_cases --device torch-cpu [--symbolic] [pattern]` prints those that fail.
+"""
+
+import argparse
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+
+import mindrt
+from mindrt.frontends.onnx.element_types import DTYPES
+
+UNMATCHABLE = {
+    r"test_bernoulli.*": "the expected values are draws from NumPy's generator",
+    r"test_training_dropout(_default)?(_mask)?": "the expected mask is a draw from NumPy's generator",
+}
+"""Cases that run, and whose values no runtime can match. Their types and shapes are still checked."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: onnx.ModelProto
+    data: list
+    rtol: float
+    atol: float
+
+    @property
+    def is_plain(self):
+        """Whether it uses the default domain only, and its inputs and outputs are tensors of supported types."""
+        graph = self.model.graph
+        return all(node.domain in ("", "ai.onnx") for node in graph.node) and all(
+            value.type.tensor_type.elem_type in DTYPES for value in (*graph.input, *graph.output)
+        )
+
+    @property
+    def is_unmatchable(self):
+        return any(re.fullmatch(pattern, self.name) for pattern in UNMATCHABLE)
+
+
+@cache
+def all_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = collect_testcases(None)
+    return {case.name: Case(case.name, case.model, case.data_sets, case.rtol, case.atol) for case in found}
+
+
+def plain_cases():
+    return [case for case in all_cases().values() if case.is_plain]
+
+
+def with_symbolic_inputs(model):
+    """A copy of `model` in which each size of each input is a symbol of its own."""
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for value in copy.graph.input:
+        for axis, size in enumerate(value.type.tensor_type.shape.dim):
+            size.dim_param = f"{value.name}_{axis}"
+    return copy
+
+
+def _array(data):
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
+
+
+def check(case, *, symbolic=False, **options):
+    """Raise unless mindrt gives the case's expected outputs. `options` go to `mindrt.load`."""
+    model = mindrt.load(with_symbolic_inputs(case.model) if symbolic else case.model, **options)
+    for inputs, outputs in case.data:
+        results = model.run(dict(zip(model.inputs, map(_array, inputs), strict=True)))
+        for (name, result), expected in zip(results.items(), map(_array, outputs), strict=True):
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), (
+                f"{name} is {result.dtype}{list(result.shape)}, not {expected.dtype}{list(expected.shape)}"
+            )
+            if not case.is_unmatchable:
+                _compare(name, result, expected, case)
+
+
+def _compare(name, result, expected, case):
+    if result.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected, name)
+        return
+    # bfloat16 has 8 bits, so ONNX's own runner allows it two units in the last place.
+    rtol = max(case.rtol, 2**-6) if result.dtype.name == "bfloat16" else case.rtol
+    np.testing.assert_allclose(result.astype(np.float64), expected.astype(np.float64), rtol, case.atol, err_msg=name)
+
+
+def failures(cases, **options):
+    """The name of each case that fails, and why."""
+    for case in cases:
+        try:
+            check(case, **options)
+        except Exception as error:
+            yield case.name, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--symbolic", action="store_true")
+    parser.add_argument("--unfused", action="store_true")
+    arguments = parser.parse_args()
+    cases = [case for case in plain_cases() if re.search(arguments.pattern, case.name)]
+    failed = 0
+    for name, reason in failures(
+        cases, symbolic=arguments.symbolic, device=arguments.device, fuse=not arguments.unfused
+    ):
+        print(name, reason, flush=True)
+        failed += 1
+    print(f"{len(cases) - failed} of {len(cases)} cases pass")
+
+
+if __name__ == "__main__":
+    main()
