@@ -50,6 +50,10 @@ class OnceCache(Generic[T]):
             self._making.pop(key, None)
             done.set()
 
+    def discard(self, key: Hashable) -> None:
+        """Forget an entry. It takes no lock, since the garbage collector may call it on a thread that holds ours."""
+        self._entries.pop(key, None)
+
     def values(self) -> list[T]:
         with self._lock:
             return list(self._entries.values())
