@@ -1,0 +1,188 @@
+"""The backend of `torch.compile(module, backend="mindrt")`, and `record`, which tells what it did."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from typing import cast
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+
+from mindrt.caching import OnceCache
+from mindrt.eager.tensor import Tensor
+from mindrt.errors import InputError, UnsupportedError
+from mindrt.frontends.torch import decompositions
+from mindrt.frontends.torch.tensors import torch_device
+from mindrt.frontends.torch.traced import TracedSource
+from mindrt.model import Model
+from mindrt.options import OptionKeywords, Options
+from mindrt.runner import Stats
+
+__all__ = ["Record", "compile_graph", "record"]
+
+logger = logging.getLogger("mindrt")
+
+_MOST_FROZEN = 256
+"""The sets of weights that one graph is frozen for. Torch shares a graph between all modules that run the same code."""
+
+_records: list[Record] = []
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+) -> Callable[..., object]:
+    """`options` takes `freeze`, and the options of `mindrt.load`. Torch's modes tune Inductor, and change nothing here."""
+    keywords = dict(options or {})
+    freeze = keywords.pop("freeze", False)
+    if not isinstance(freeze, bool):
+        raise InputError(f"freeze must be True or False, not {freeze!r}.")
+    settings = Options.from_keywords(**cast("OptionKeywords", keywords))
+
+    def compile_part(role: str, graph: fx.GraphModule, inputs: Sequence[object]) -> _Graph:
+        if freeze and role == "forward":
+            logger.warning(
+                "freeze=True does nothing where gradients are needed. Call the module under torch.no_grad()."
+            )
+        device = settings.device if "device" in keywords else _device_of(graph)
+        threads = settings.threads or torch.get_num_threads()
+        unchanging = _unchanging_arguments() if freeze and role == "inference" else ()
+        return _Graph(role, graph, replace(settings, device=device, threads=threads), unchanging)
+
+    backend = aot_autograd(
+        inference_compiler=partial(compile_part, "inference"),
+        fw_compiler=partial(compile_part, "forward"),
+        bw_compiler=partial(compile_part, "backward"),
+        decompositions=decompositions.for_compiling(),
+    )
+    return backend(module, example_inputs)
+
+
+@dataclass
+class Record:
+    """The graphs that ran while `record` was open, each once, in the order of their first call."""
+
+    _parts: dict[_Part, None] = field(default_factory=dict, repr=False)
+
+    @property
+    def models(self) -> list[Model]:
+        return [part.model for part in self._parts if part.model]
+
+    @property
+    def opaque(self) -> list[str]:
+        """What ran in Torch because mindrt could not run it, and why."""
+        return [line for part in self._parts for line in part.opaque]
+
+    def explain(self) -> str:
+        """`Model.explain()` of each graph, after its opaque nodes."""
+        return "\n\n".join(f"graph {index} {part.explain()}" for index, part in enumerate(self._parts))
+
+    def stats(self) -> Stats:
+        """The sums of `Model.stats()`, which counts from when each graph was compiled."""
+        nothing = (0,) * len(Stats.__dataclass_fields__)
+        return Stats(*map(sum, zip(nothing, *(astuple(model.stats()) for model in self.models), strict=True)))
+
+
+@contextmanager
+def record() -> Iterator[Record]:
+    """Note every graph that runs meanwhile, on any thread: autograd runs backward graphs on threads of its own.
+
+    One module is often several graphs: either side of a graph break, forward and backward, and one for each retrace.
+    """
+    _records.append(opened := Record())
+    try:
+        yield opened
+    finally:
+        _records[:] = [other for other in _records if other is not opened]
+
+
+def _device_of(graph: fx.GraphModule) -> str:
+    """Where the tensors are. A graph for an accelerator may hold a few scalars on the CPU too."""
+    traced = (node.meta.get("val") for node in graph.graph.nodes)
+    devices = (str(tensor.device) for tensor in traced if isinstance(tensor, torch.Tensor))
+    return next((device for device in devices if device != "cpu"), "cpu")
+
+
+def _unchanging_arguments() -> list[int]:
+    """The positions of the parameters and buffers that the graph being compiled does not write to."""
+    facts = TracingContext.get().fw_metadata
+    assert facts is not None
+    written = set(facts.mutated_inp_runtime_indices)
+    return [position for position in facts.static_input_indices if position not in written]
+
+
+class _Graph:
+    """One graph as AOTAutograd calls it. It is compiled at its first call, so that errors arrive as mindrt's own."""
+
+    def __init__(self, role: str, module: fx.GraphModule, options: Options, unchanging: Sequence[int]) -> None:
+        self._boxed_call = True
+        """Tells AOTAutograd to pass the arguments as one list. Its wrappers copy only an instance's attributes."""
+        self._role, self._module, self._options = role, module, options
+        traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self._frozen = [position for position in unchanging if _has_fixed_shape(traced[position])]
+        self._parts = OnceCache[_Part](_MOST_FROZEN)
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
+        key = tuple([id(arguments[position]) for position in self._frozen])
+        part = self._parts.get(key, partial(self._compile, key, arguments))
+        for opened in _records:
+            opened._parts[part] = None
+        return part(arguments)
+
+    def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Part:
+        frozen = {position: arguments[position] for position in self._frozen}
+        part = _Part(self._role, self._module, frozen, self._options)
+        # A dead weight's identity may pass to a new one, so its Model must go with it.
+        part.watchers = [
+            weakref.ref(weight, partial(_forget, weakref.ref(self._parts), key)) for weight in frozen.values()
+        ]
+        return part
+
+
+def _has_fixed_shape(traced: object) -> bool:
+    return isinstance(traced, torch.Tensor) and all(isinstance(size, int) for size in traced.shape)
+
+
+def _forget(parts: weakref.ref[OnceCache[_Part]], key: tuple[int, ...], weight: object) -> None:
+    if cache := parts():
+        cache.discard(key)
+
+
+class _Part:
+    """A graph compiled for one set of frozen weights. Where even opaque nodes cannot express it, all of it runs in Torch."""
+
+    def __init__(self, role: str, module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], options: Options) -> None:
+        self.watchers: Sequence[object] = ()
+        self.model: Model | None = None
+        self._role, self._module = role, module
+        self._to_host = torch_device(options.device) is None
+        source = TracedSource(module, frozen)
+        try:
+            self.model = Model(source, options)
+            self.opaque = [f"{origin}: {reason}" for origin, reason in source.opaque.items()]
+        except UnsupportedError as error:
+            if not options.fallback:
+                raise
+            logger.warning("a whole graph runs in Torch: %s", error)
+            self.opaque = [f"the whole graph: {error}"]
+        self._boundary, source.frozen = source.boundary, {}
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
+        if self.model is None:
+            return cast("Sequence[object]", self._module(*arguments))
+        outputs = self.model._run_in_order(self._boundary.feeds_of(arguments), to_host=self._to_host)
+        return self._boundary.results_of(arguments, [it._array if isinstance(it, Tensor) else it for it in outputs])
+
+    def explain(self) -> str:
+        opaque = (f"opaque, runs in Torch: {line}" for line in self.opaque)
+        return "\n".join([f"({self._role})", *opaque, *([self.model.explain()] if self.model else [])])
