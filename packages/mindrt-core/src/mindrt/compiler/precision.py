@@ -1,0 +1,114 @@
+"""Computes float32 products in 16 bits, as `precision=` asks. Everything else stays float32.
+
+So normalisation, softmax and the arithmetic on masks lose nothing and cannot overflow. The conversions are ordinary
+nodes, placed next to the arithmetic that they can be fused with.
+"""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from mindrt import operators as op
+from mindrt.hooks.records import PassContext
+from mindrt.ir import DType, Fusion, Graph, Node, Value, dtypes, rewrite
+
+_PRODUCTS = {op.matmul: 2, op.convolution: 2, op.transposed_convolution: 2, op.attention: 3}
+"""How many inputs of each are factors. An input after those is a mask."""
+
+
+def apply_precision(graph: Graph, context: PassContext) -> Graph:
+    if context.options.precision is None:
+        return graph
+    half = np.dtype(context.options.precision)
+    products = {node for node in graph.nodes if _gains(node, half)}
+    rounded, originals = _rounded_at_source(graph, products), iter(graph.nodes)
+
+    def rule(node: Node) -> Value | None:
+        original = next(originals)
+        if original in products:
+            count = _PRODUCTS[node.operator]
+            factors, masks = (_narrow(x, half) for x in node.inputs[:count]), node.inputs[count:]
+            return op.widened(node.operator(*factors, *(_narrow_mask(x, half) for x in masks), **node.attributes))
+        if _only_selects(node) and all(_half_of(x, half) for x in node.inputs):
+            return op.widened(node.operator(*(_narrow(x, half) for x in node.inputs), **node.attributes))
+        if len(node.outputs) != 1 or original.output not in rounded:
+            return None
+        if _only_selects(node) or _adds_bias(node, half):
+            return op.widened(node.operator(*(_narrow(x, half) for x in node.inputs), **node.attributes))
+        return op.widened(op.cast(node.operator(*node.inputs, **node.attributes), half))
+
+    return rewrite(graph, rule, context.folder) if products else graph
+
+
+def _gains(node: Node, half: DType) -> bool:
+    if node.operator not in _PRODUCTS or node.output.dtype != dtypes.FLOAT32:
+        return False
+    # An outer product has no sums to speed up, and is how rotary embeddings multiply positions, which need every bit.
+    outer = node.operator is op.matmul and node.inputs[0].shape[-1] == 1
+    return not outer and all(_fits(x, half) for x in node.inputs[: _PRODUCTS[node.operator]])
+
+
+def _fits(value: Value, half: DType) -> bool:
+    weight, largest = value.constant, _largest(half)
+    return weight is None or bool(weight.min(initial=0) >= -largest and weight.max(initial=0) <= largest)
+
+
+def _largest(half: DType) -> float:
+    return float(ml_dtypes.finfo(half).max)
+
+
+def _only_selects(node: Node) -> bool:
+    """Whether each element of the output is one of the inputs', so that rounding before or after is all the same."""
+    selecting = node.operator.fusion is Fusion.VIEW or node.operator in (op.concat, op.max_pool)
+    return selecting and node.output.dtype == dtypes.FLOAT32
+
+
+def _adds_bias(node: Node, half: DType) -> bool:
+    """Whether it adds a row to a product that is already 16-bit. A backend does that within the product."""
+    if node.operator is not op.add:
+        return False
+    row, other = sorted(node.inputs, key=lambda value: value.rank)
+    product = _half_of(other, half)
+    return bool(product and product.producer and product.producer.operator is op.matmul) and (
+        row.rank == 1 and _fits(row, half)
+    )
+
+
+def _rounded_at_source(graph: Graph, products: set[Node]) -> set[Value]:
+    """The computed values that need be stored in 16 bits only: products read them, and at most residual sums besides."""
+    rounded: set[Value] = set()
+
+    def reads_rounded(reader: Node, value: Value) -> bool:
+        if reader in products:
+            return value not in reader.inputs[_PRODUCTS[reader.operator] :]
+        return _only_selects(reader) and reader.output in rounded
+
+    def suits(value: Value, readers: Sequence[Node]) -> bool:
+        others = [reader for reader in readers if not reads_rounded(reader, value)]
+        return len(others) < len(readers) and all(reader.operator is op.add for reader in others)
+
+    for node in reversed(graph.nodes):
+        if len(node.outputs) == 1 and node.operator.fusion is not Fusion.STRUCTURAL and not node.defines:
+            value = node.output
+            if value not in graph.outputs and suits(value, graph.consumers.get(value, ())):
+                rounded.add(value)
+    return rounded
+
+
+def _half_of(value: Value, half: DType) -> Value | None:
+    """The 16-bit value of which `value` is the widened form, if it is one."""
+    source = value.producer
+    return source.inputs[0] if source and source.operator is op.convert and source.inputs[0].dtype == half else None
+
+
+def _narrow(value: Value, half: DType) -> Value:
+    return _half_of(value, half) or op.cast(value, half)
+
+
+def _narrow_mask(mask: Value, half: DType) -> Value:
+    """Exporters hide a key with float32's lowest number. As -inf, it would make NaN of a row that is all hidden."""
+    if mask.dtype == dtypes.BOOL:
+        return mask
+    within = op.clip(mask, -_largest(half), _largest(half))
+    return op.cast(op.where(op.equal(op.absolute(mask), np.inf), mask, within), half)

@@ -1,0 +1,65 @@
+"""Indices out of range: found on the device, and reported once the host has to wait for it anyway.
+
+Each guard of a kernel has one int64 word of evidence, zero at first, in which the kernel leaves a suspect index.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mindrt.backend import Dim, KernelError, Origin, RunControl, Sizes
+from mindrt_torch_cuda.queues import Queue
+
+_MOST_PENDING = 256
+"""A long loop stops to read its evidence after so many launches."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """The size of an axis that a kernel indexes, and the nodes to blame."""
+
+    size: Dim
+    origins: tuple[Origin, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    """The evidence of one launch, in host memory that is valid once the queue has been waited for."""
+
+    evidence: Tensor
+    guards: Sequence[Guard]
+    sizes: Sizes
+
+    def examine(self) -> None:
+        for index, guard in zip(self.evidence.tolist(), self.guards, strict=True):
+            size = self.sizes[guard.size]
+            if index and size == 0:
+                raise KernelError(
+                    "any index is out of range for an axis of size 0", bad_input=True, origins=guard.origins
+                )
+            if index and not -size <= index < size:
+                raise KernelError.bad_index(index, size, guard.origins)
+
+
+class PendingReports(list[Report]):
+    """A run's `device_state`."""
+
+    def settle(self, queue: Queue) -> None:
+        """Wait for the device, and raise the first fault."""
+        count = len(self)  # Another of the run's threads may add a report whose launch this wait does not cover.
+        reports, self[:count] = self[:count], []
+        queue.wait()
+        for report in reports:
+            report.examine()
+
+
+def watch(queue: Queue, control: RunControl, evidence: Tensor, guards: Sequence[Guard], sizes: Sizes) -> None:
+    """Have a launch's evidence examined by the end of the run."""
+    report, pending = Report(queue.fetch(evidence), guards, sizes), control.device_state
+    if not queue.asynchronous or not isinstance(pending, PendingReports):
+        PendingReports([report]).settle(queue)
+        return
+    pending.append(report)
+    if len(pending) >= _MOST_PENDING:
+        pending.settle(queue)

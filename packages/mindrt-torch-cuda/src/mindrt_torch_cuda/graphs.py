@@ -1,0 +1,104 @@
+"""Captures CUDA graphs, and keeps a bounded number of them."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakSet
+
+import torch
+
+if TYPE_CHECKING:
+    from mindrt_torch_cuda.replay import Captured
+
+T = TypeVar("T")
+
+graph_lock = threading.RLock()
+"""Torch allows one capture at a time in a process. A replay holds this too, from its inputs' copies to its outputs':
+graphs share their memory, so nothing of another may be queued in between."""
+
+_PATIENCE = 16
+"""A full cache starts afresh after so many uncaptured launches for each graph in it. Dropping graphs one by one would
+free nothing, since they share a pool, and would capture for ever under a cycle of more shapes than it holds."""
+
+_graphs_by_stream: dict[Hashable, WeakSet[torch.cuda.CUDAGraph]] = defaultdict(WeakSet)
+"""All that were captured on one stream must share one pool: cuBLAS keeps a workspace for the stream, in the pool of the
+first capture that needed it. Torch has only so many streams, so two Models may be given the same."""
+
+_abandoned: list[torch.cuda.CUDAGraph] = []
+"""Torch's allocators go on pointing at a graph whose capture could not be ended. Each recording adds one at most."""
+
+
+class GraphCache:
+    """One Model's graphs. Their intermediate values lie in one pool, which is the Model's arena.
+
+    Use it under `graph_lock`.
+    """
+
+    def __init__(self, device: torch.device, most_graphs: int, most_bytes: int) -> None:
+        self.most_graphs = most_graphs
+        self.entries: dict[Hashable, Captured] = {}
+        self.captures = 0
+        self._device = device
+        self._most_bytes = most_bytes
+        self._bytes = self._refusals = 0
+        self._stream = self._new_stream()
+
+    def _new_stream(self) -> torch.cuda.Stream:
+        # Streams of high priority come from a set of their own, so that no upload is queued on one during a capture.
+        return torch.cuda.Stream(self._device, priority=-1)
+
+    def admit(self, key: Hashable, make: Callable[[], Captured]) -> Captured | None:
+        """Make and keep a graph, unless the cache is full."""
+        if len(self.entries) >= self.most_graphs or self._bytes >= self._most_bytes:
+            self._refusals += 1
+            if self._refusals < _PATIENCE * len(self.entries):
+                return None
+            self.clear()
+        before = torch.cuda.memory_reserved(self._device)
+        made = self.entries[key] = make()
+        self._bytes += max(torch.cuda.memory_reserved(self._device) - before, made.input_bytes)
+        self.captures += 1
+        return made
+
+    def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
+        """A graph of what `work` queues, none of which runs yet, and what `work` returns.
+
+        `torch.cuda.graph` would also wait for the whole device and empty the allocator's cache, within a request.
+        """
+        siblings = _graphs_by_stream[self._device, self._stream.cuda_stream]
+        # A pool ends with its last graph, so that one has to stay alive until the capture has begun.
+        sibling = next(iter(siblings), None)
+        graph, pool = torch.cuda.CUDAGraph(), sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream):
+            # The other modes would fail a capture for what the garbage collector frees meanwhile.
+            graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            try:
+                result = work()
+            finally:
+                self._end(graph, pool)
+        siblings.add(graph)
+        return graph, result
+
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # CUDA has ended the capture, but Torch stopped short of telling its allocator.
+            _abandoned.append(graph)
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, pool)
+            self._stream = self._new_stream()
+            raise
+
+    def clear(self) -> None:
+        self.entries.clear()
+        self._bytes = self._refusals = 0
+
+    def trim(self) -> None:
+        with graph_lock:
+            self.clear()
+            torch.cuda.empty_cache()

@@ -1,0 +1,32 @@
+"""Non-maximum suppression."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mindrt.backend import operators as op
+from mindrt_torch_cuda.tensors import widened
+from mindrt_torch_cuda.torch_kernels.table import kernel
+
+
+@kernel(op.suppress_overlaps)
+def suppress_overlaps(
+    boxes: Tensor, scores: Tensor, most_overlap: Tensor, least_score: Tensor, *, limit: int
+) -> Tensor:
+    """Each round keeps the best remaining box of every image and class at once, and drops those that overlap it."""
+    corners = widened(boxes).unsqueeze(1).unflatten(3, (2, 2))
+    low, high = corners.amin(3), corners.amax(3)
+    area, remaining, rounds = (high - low).prod(3), scores > least_score, []
+    while len(rounds) < limit and remaining.any():
+        best = scores.masked_fill(~remaining, -math.inf).argmax(2, keepdim=True)
+        rounds.append(best.masked_fill(~remaining.gather(2, best), -1))
+        best_low, best_high = (corner.take_along_dim(best.unsqueeze(3), 2) for corner in (low, high))
+        shared = (torch.minimum(high, best_high) - torch.maximum(low, best_low)).clamp(min=0).prod(3)
+        overlapping = shared / (area + area.take_along_dim(best, 2) - shared) > widened(most_overlap)
+        remaining = (remaining & ~overlapping).scatter(2, best, False)
+    if not rounds:
+        return torch.empty((0, 3), dtype=torch.int64, device=boxes.device)
+    chosen = torch.cat(rounds, 2)
+    image, category, rank = (chosen >= 0).nonzero(as_tuple=True)
+    return torch.stack((image, category, chosen[image, category, rank]), 1)

@@ -1,0 +1,66 @@
+"""Compiles sources for a GPU. Triton keeps the results in its own cache on disk."""
+
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+import triton
+from triton import language
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.language.extra import libdevice
+
+from mindrt.backend import DType, dtypes
+from mindrt_torch_cuda.tensors import ALIGNMENT
+from mindrt_torch_cuda.triton_kernels.programs import Program, Programs, defined
+from mindrt_torch_cuda.triton_kernels.source import Source
+
+_WARP = 32
+_OPTIONS = {
+    "num_stages": 2,
+    # Contracted into one instruction, `x * scale - max(x * scale)` is not 0 at the maximum, and a mask makes it huge.
+    "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,
+}
+# Triton's passes and the assembler run without the GIL.
+_workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "mindrt-triton")
+_starting = threading.Lock()
+
+
+def _pointer_to(dtype: DType) -> str:
+    special = {dtypes.BOOL: "*u1", dtypes.BFLOAT16: "*bf16"}
+    return special.get(dtype) or f"*{'fp' if dtype.kind == 'f' else dtype.kind}{8 * dtype.itemsize}"
+
+
+def compile_source(source: Source, capability: int) -> CompiledKernel:
+    """This needs no GPU. Unlike a jit function, the result is specialised on no argument, and never compiles again."""
+    with defined(source, {"tl": language, "libdevice": libdevice}) as function:
+        parsed = triton.JITFunction(function)
+    signature = dict(
+        zip(source.parameters, map(_pointer_to, (*source.tensors, dtypes.INT64, dtypes.INT64)), strict=True)
+    )
+    aligned = {(index,): [["tt.divisibility", ALIGNMENT]] for index in range(len(source.tensors))}
+    target, options = GPUTarget("cuda", capability, _WARP), {**_OPTIONS, "num_warps": source.warps}
+    return triton.compile(ASTSource(parsed, signature, attrs=aligned), target=target, options=options)
+
+
+class GpuCompiler(Programs):
+    """Compiles several sources at once, and loads each onto the GPU."""
+
+    def __init__(self, device: torch.device, capability: int) -> None:
+        super().__init__()
+        self._device, self._capability = device, capability
+
+    def _start(self, source: Source) -> Future[Program]:
+        return _workers.submit(self._build, source)
+
+    def _build(self, source: Source) -> Program:
+        with _starting:
+            # On first use this builds Triton's bridge to the driver, and so fails early where there is no C compiler.
+            _ = triton.runtime.driver.active
+        compiled = compile_source(source, self._capability)
+        with torch.cuda.device(self._device):
+            # A launch of no programs loads the kernel and tries the launcher, while a failure can still be got round.
+            compiled[0, 1, 1](*[None] * len(source.parameters))
+        return lambda programs: compiled[programs, 1, 1]
