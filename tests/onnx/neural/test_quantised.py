@@ -5,8 +5,9 @@ Weights stay within 7 bits: on AVX2, onnxruntime's products of uint8 by int8 sat
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from tests.onnx.neural.peer import MICROSOFT, agree, fixed, integers, normal, run
+from tests.onnx.neural.peer import MICROSOFT, agree, fixed, integers, normal, run, single
 
 
 def scale(value=0.05):
@@ -136,3 +137,18 @@ def test_block_products_in_shuffled_order():
 )
 def test_onnxruntimes_own_operators(kind, inputs, settings):
     agree(kind, inputs, domain=MICROSOFT, **settings)
+
+
+FORMATS = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17}
+FORMATS |= {"q4_k": 144, "q5_k": 176, "q6_k": 210}
+
+
+@pytest.mark.parametrize(("name", "size"), FORMATS.items())
+def test_packed_formats(name, size):
+    """Against ONNX's reference, since onnxruntime lacks the operator."""
+    settings = {"opset": 29, "format": f"gguf:{name}", "shape": [3, 256 if name.endswith("_k") else 32]}
+    packed = [integers(np.uint8, 3 * size)]
+    model, feeds = single("DequantizePacked", packed, **settings)
+    with np.errstate(all="ignore"):
+        expected = ReferenceEvaluator(model).run(None, feeds)
+    np.testing.assert_array_equal(run("DequantizePacked", packed, **settings), expected)
