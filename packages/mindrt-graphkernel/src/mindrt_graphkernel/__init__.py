@@ -1,0 +1,35 @@
+"""Pattern recognition and kernel fusion for mindrt. Models give the same results without it, only more slowly."""
+
+from collections.abc import Callable
+
+from mindrt.backend import Graph, Pass, PassContext, hookimpl
+from mindrt_graphkernel.callback import Callback, CallbackImpl, CallbackImplWithInferShape
+from mindrt_graphkernel.fusion import fuse
+from mindrt_graphkernel.rewrites import merge_sibling_products, recognise, refine
+
+__all__ = ["Callback", "CallbackImpl", "CallbackImplWithInferShape"]
+
+INTERFACE_VERSION = 1
+
+
+def _as_pass(name: str, run: Callable[[Graph, Callback], Graph], callback: type[Callback], priority: int) -> Pass:
+    def unless_switched_off(graph: Graph, context: PassContext) -> Graph:
+        return run(graph, callback(context)) if context.options.fuse else graph
+
+    return Pass(name, unless_switched_off, priority)
+
+
+@hookimpl
+def mindrt_passes_before_selection() -> list[Pass]:
+    """Passes of the default priority, 0, see recognised operators, and have their own nodes fused."""
+    return [
+        _as_pass("recognise composites", recognise, CallbackImplWithInferShape, 30),
+        _as_pass("recognise attention and fold weights", refine, CallbackImplWithInferShape, 20),
+        _as_pass("merge sibling products", merge_sibling_products, CallbackImplWithInferShape, 10),
+        _as_pass("fuse whole graphs", fuse, CallbackImplWithInferShape, -100),
+    ]
+
+
+@hookimpl
+def mindrt_passes_after_selection() -> list[Pass]:
+    return [_as_pass("fuse into loops", fuse, CallbackImpl, -100)]

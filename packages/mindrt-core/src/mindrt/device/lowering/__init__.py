@@ -18,7 +18,7 @@ from mindrt.ir import Node, Value, View
 
 
 def loops_of(node: Node, support: FusionSupport) -> tuple[LoopNest, ...] | Declined:
-    """The loops of a fused node or of any other, in its selected layouts. Before selection they are the default ones."""
+    """The loops of a fused node or of any other, in its selected layouts. Before selection, the default ones."""
     if node.operator is op.fused:
         return cast("tuple[LoopNest, ...]", node.attributes["loops"]) or Declined("the group was not lowered to loops")
     return lower(node.inputs, node.outputs, node.info or KernelInfo.plain(node, ""), support)

@@ -1,0 +1,206 @@
+"""Recognises `softmax(query @ key.T * scale + mask) @ value`, and then strips from its operands what the operator can do.
+
+Both steps keep the scores, which grow with the square of the length, out of memory.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from mindrt.backend import Fusion, Node, Shape, Value, constant, dtypes
+from mindrt.backend import operators as op
+from mindrt_graphkernel.rewrites.masks import separate_causal
+from mindrt_graphkernel.rewrites.matching import (
+    DEEPEST,
+    Rules,
+    Scene,
+    either_order,
+    made_by,
+    number,
+    operand_of,
+    reshaped,
+    transposed,
+    unbroadcast,
+    unscale,
+)
+
+ATTENTION = rules = Rules()
+
+_ABSORBING = -1e30
+"""Adding a number below this to any score gives that number, so adding it and choosing it are the same."""
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`query @ columns * scale`, masked. They have the shape `shape`, which a later reshape may have regrouped."""
+
+    query: Value
+    columns: Value
+    shape: Shape
+    scale: float = 1.0
+    mask: Value | None = None
+
+    def additive_mask(self) -> Value:
+        zero = constant(0, self.query.dtype)
+        if self.mask is None:
+            return zero
+        return op.where(self.mask, zero, -math.inf) if self.mask.dtype == dtypes.BOOL else self.mask
+
+    def plus(self, bias: Value, shape: Shape) -> _Scores:
+        bias = op.cast(bias, self.query.dtype)
+        return replace(self, mask=op.add(self.additive_mask(), bias) if self.mask else bias, shape=shape)
+
+    def only(self, visible: Value, fill: float, shape: Shape) -> _Scores:
+        if fill == -math.inf and (self.mask is None or self.mask.dtype == dtypes.BOOL):
+            return replace(self, mask=op.logical_and(self.mask, visible) if self.mask else visible, shape=shape)
+        return replace(self, mask=op.where(visible, self.additive_mask(), fill), shape=shape)
+
+    def regrouped(self, shape: Shape) -> _Scores:
+        """The same matrices under other batch axes."""
+        query, columns = (_with_batch(x, self.shape[:-2], shape[:-2]) for x in (self.query, self.columns))
+        return replace(self, query=query, columns=columns, shape=shape)
+
+
+def _with_batch(matrices: Value, batch: Shape, regrouped: Shape) -> Value:
+    each = matrices.shape[-2:]
+    return reshaped(op.broadcast_to(matrices, shape=(*batch, *each)), (*regrouped, *each))
+
+
+def _scores(value: Value, scene: Scene, depth: int = DEEPEST) -> _Scores | None:
+    """`value` as scores. Nothing else may need any step of them, or they would be computed twice."""
+    node = value.producer
+    if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or scene.uses(value) != 1:
+        return None
+    if node.operator is op.matmul:
+        return _Scores(node.inputs[0], node.inputs[1], value.shape)
+    if node.operator is op.convert and node.inputs[0].dtype in dtypes.HALVES:
+        return _scores(node.inputs[0], scene, depth - 1)
+    if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:]:
+        found = _scores(node.inputs[0], scene, depth - 1)
+        return found.regrouped(value.shape) if found and found.mask is None else found
+
+    def earlier(operand: Value) -> _Scores | None:
+        found = _scores(operand, scene, depth - 1)
+        return found if found and found.shape == operand.shape else None
+
+    inner, scale = unscale(value)
+    if inner is not value and scale > 0 and (found := earlier(inner)):
+        mask = op.multiply(found.mask, scale) if found.mask and found.mask.dtype != dtypes.BOOL else found.mask
+        return replace(found, scale=found.scale * scale, mask=mask)
+    for term, bias in either_order(value, op.add):
+        if (found := earlier(term)) and found.query.dtype == bias.dtype:
+            return found.plus(bias, value.shape)
+    if node.operator is op.where:
+        condition, if_true, if_false = node.inputs
+        for kept, other in ((if_true, if_false), (if_false, if_true)):
+            fill = number(other)
+            if fill is not None and fill <= _ABSORBING and (found := earlier(kept)):
+                return found.only(condition if kept is if_true else op.logical_not(condition), fill, value.shape)
+    return None
+
+
+def _is_nan_of(condition: Value, x: Value) -> bool:
+    same = made_by(condition, op.equal)
+    return same is not None and same.inputs == (x, x)
+
+
+def _softmax_behind(weights: Value, scene: Scene) -> tuple[Node, bool] | None:
+    """The softmax that gives `weights`, and whether rows of NaN are replaced by zeros."""
+    guarded, readers = False, 1
+    for _ in range(DEEPEST):
+        node = weights.producer
+        if node is None or scene.uses(weights) != readers:
+            return None
+        if node.operator is op.softmax:
+            return (node, guarded) if node.integers("axes") == (weights.rank - 1,) else None
+        if node.operator is op.where and number(node.inputs[2]) == 0 and _is_nan_of(*node.inputs[:2]):
+            # The test for NaN reads the weights twice more.
+            weights, guarded, readers = node.inputs[1], True, 3
+        elif node.operator in (op.convert, op.reshape) and _keeps_rows(node):
+            weights, readers = node.inputs[0], 1
+        else:
+            return None
+    return None
+
+
+def _keeps_rows(node: Node) -> bool:
+    source = node.inputs[0]
+    return source.dtype in dtypes.FLOATS and source.shape[-2:] == node.output.shape[-2:]
+
+
+@rules.on(op.matmul)
+def attention(node: Node, scene: Scene) -> Value | None:
+    (weights, value), shape = node.inputs, scene.callback.output_shape(node)
+    softmax, guarded = _softmax_behind(weights, scene) or (None, False)
+    scores = softmax and _scores(softmax.inputs[0], scene)
+    if not scores or scores.query.dtype != scene.callback.output_type(node) or len(scores.shape) > 4:
+        return None
+    # Where the mask or the values have more matrices or rows than the product, the queries are repeated to match.
+    regrouped = scores.shape != weights.shape
+    batch = scores.shape[:-2] if regrouped else shape[:-2]
+    if len(batch) > 2 or (regrouped and weights.shape[:-2] != shape[:-2]):
+        return None
+    if scores.columns.shape[-1] != scores.shape[-1] and value.shape[-2] != scores.columns.shape[-1]:
+        return None
+    full = (*[1] * (2 - len(batch)), *batch)
+    query = op.broadcast_to(scores.query, shape=(*batch, shape[-2], scores.query.shape[-1]))
+    query, columns = (_with_batch(x, batch, full) for x in (query, scores.columns))
+    result = op.attention(
+        query,
+        transposed(columns, (0, 1, 3, 2)),
+        _with_batch(value, shape[:-2], full),
+        scores.mask,
+        scale=scores.scale,
+        zero_masked_rows=guarded,
+    )
+    return op.reshape((result.producer and attention_operands(result.producer, scene)) or result, shape=shape)
+
+
+def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Value, float]:
+    """`value` without the positive numbers that it was multiplied by, also before views of it were taken."""
+    node = value.producer
+    if node is None or depth == 0 or scene.uses(value) > 1:
+        return value, 1.0
+    if node.operator.fusion is Fusion.VIEW:
+        source, scale = _without_scale(node.inputs[0], scene, depth - 1)
+        return (value if source is node.inputs[0] else node.operator(source, **node.attributes)), scale
+    inner, scale = unscale(value)
+    if inner is value or scale <= 0:
+        return value, 1.0
+    source, earlier = _without_scale(inner, scene, depth - 1)
+    return source, scale * earlier
+
+
+def _plain_transposition(value: Value) -> Value:
+    node = made_by(value, op.transpose)
+    return transposed(node.inputs[0], node.integers("permutation")) if node else value
+
+
+def _without_repeated_heads(value: Value) -> Value:
+    """Keys or values before each of their heads was repeated for its neighbours."""
+    batch, heads, length, size = value.shape
+    if (single := unbroadcast(value)).shape == (batch, 1, length, size):
+        return single
+    repeated = operand_of(value, op.reshape)
+    source = repeated and operand_of(repeated, op.broadcast_to)
+    if not repeated or not source or source.rank != 5 or source.shape != op.with_size(repeated.shape, 2, 1):
+        return value
+    groups = source.shape[1]
+    fits = repeated.shape == (batch, groups, heads // groups, length, size)
+    return reshaped(source, (batch, groups, length, size)) if fits else value
+
+
+@rules.on(op.attention)
+def attention_operands(node: Node, scene: Scene) -> Value | None:
+    """Scales on either operand, repeated heads and a causal mask all become attributes."""
+    (query, query_scale), (key, key_scale) = (_without_scale(x, scene) for x in node.inputs[:2])
+    key, value, mask = _plain_transposition(key), node.inputs[2], node.inputs[3] if len(node.inputs) > 3 else None
+    fewer_keys, fewer_values = _without_repeated_heads(key), _without_repeated_heads(value)
+    if fewer_keys.shape[1] == fewer_values.shape[1]:
+        key, value = fewer_keys, fewer_values
+    attributes = {**node.attributes, "scale": node.attribute("scale", float) * query_scale * key_scale}
+    if mask and attributes["causal_offset"] is None:
+        mask, attributes["causal_offset"] = separate_causal(mask, query.shape[2], key.shape[2])
+    operands = (query, key, value, mask)[: 4 if mask else 3]
+    return None if operands == node.inputs else op.attention(*operands, **attributes)

@@ -1,0 +1,96 @@
+"""Folds into a convolution or a product what stands next to it: a scale, a batch normalisation, padding."""
+
+import numpy as np
+
+from mindrt.backend import Array, Node, Value, constant, dtypes
+from mindrt.backend import operators as op
+from mindrt_graphkernel.callback import Callback
+from mindrt_graphkernel.rewrites.matching import Rules, Scene, either_order, made_by, number, varies_only_along
+
+FOLDS = rules = Rules()
+
+_WEIGHTED = (op.convolution, op.transposed_convolution, op.matmul)
+
+
+def has_epilogue(node: Node, callback: Callback) -> bool:
+    """Whether the device computes what follows a product while its sums are still in registers."""
+    device = callback.context.device
+    support = device.fusion if device else None
+    return support is not None and node.operator in support.anchors and node.operator not in support.bare_anchors
+
+
+def _layer(value: Value, scene: Scene) -> tuple[Node, Array | None] | None:
+    """The node with constant weights that gives `value`, and the constant bias that is added to it, if any."""
+    if value.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or scene.uses(value) != 1:
+        return None
+    sums = [(term, bias.constant) for term, bias in either_order(value, op.add) if bias.constant is not None]
+    term, bias = sums[0] if sums else (value, None)
+    node = scene.sole(term, *_WEIGHTED)
+    return (node, bias) if node and node.inputs[1].constant is not None and term.shape == value.shape else None
+
+
+def _scaled_weights(node: Node, scale: Array) -> Array:
+    """The weights of a node whose result is to be `scale` times as large. There is one scale for each channel."""
+    weights = np.asarray(node.inputs[1].constant)
+    window = (1,) * (weights.ndim - 2)
+    if node.operator is op.convolution:
+        return weights * scale.reshape(-1, 1, *window)
+    if node.operator is op.matmul:
+        return weights * scale
+    groups = node.attribute("groups", int)
+    grouped = weights.reshape(groups, -1, *weights.shape[1:]) * scale.reshape(groups, 1, -1, *window)
+    return np.asarray(grouped.reshape(weights.shape))
+
+
+@rules.on(op.multiply)
+def scale_into_weights(node: Node, scene: Scene) -> Value | None:
+    """`(conv(x, w) + b) * s` as `conv(x, w * s) + b * s`: the first half of a batch normalisation."""
+    shape = scene.callback.output_shape(node)
+    for value, scale in either_order(node.output, op.multiply):
+        if scale.constant is None or value.shape != shape or not (found := _layer(value, scene)):
+            continue
+        layer, bias = found
+        axis = len(shape) - 1 if layer.operator is op.matmul else 1
+        channels = shape[axis]
+        if not varies_only_along(scale, [axis], shape) or not isinstance(channels, int) or 0 in layer.inputs[1].shape:
+            continue
+        # Shared weights would be held twice. A product's may fit 16 bits exactly until they are scaled.
+        if scene.uses(layer.inputs[1]) > 1 or (layer.operator is op.matmul and has_epilogue(layer, scene.callback)):
+            continue
+        with np.errstate(all="ignore"):
+            weights = _scaled_weights(layer, np.broadcast_to(scale.constant.ravel(), channels))
+            bias = None if bias is None else bias * scale.constant
+        if np.isfinite(weights).all() and (bias is None or np.isfinite(bias).all()):
+            result = layer.operator(layer.inputs[0], constant(weights), **layer.attributes)
+            return result if bias is None else op.add(result, constant(bias))
+    return None
+
+
+@rules.on(op.add)
+def shift_into_bias(node: Node, scene: Scene) -> Value | None:
+    """`conv(x, w) + b + t` as `conv(x, w) + (b + t)`: the second half."""
+    for value, shift in either_order(node.output, op.add):
+        if shift.constant is None or not (found := _layer(value, scene)) or found[1] is None:
+            continue
+        layer, bias = found[0], found[1]
+        if np.broadcast(bias, shift.constant).size > max(bias.size, shift.constant.size):
+            continue
+        with np.errstate(all="ignore"):
+            total = bias + shift.constant
+        return op.add(layer.output, constant(total)) if np.isfinite(total).all() else None
+    return None
+
+
+@rules.on(op.convolution, op.sum_pool, op.max_pool)
+def padding_into_window(node: Node, scene: Scene) -> Value | None:
+    padded = made_by(node.inputs[0], op.pad)
+    neutral = dtypes.lowest(scene.callback.input_type(node)) if node.operator is op.max_pool else 0
+    if not padded or padded.attributes["mode"] != "constant" or number(padded.inputs[1]) != neutral:
+        return None
+    if any(padded.dims(side)[:2] != (0, 0) for side in ("before", "after")):
+        return None
+    amounts = {
+        side: tuple(own + more for own, more in zip(node.dims(side), padded.dims(side)[2:], strict=True))
+        for side in ("before", "after")
+    }
+    return node.operator(padded.inputs[0], *node.inputs[1:], **{**node.attributes, **amounts})

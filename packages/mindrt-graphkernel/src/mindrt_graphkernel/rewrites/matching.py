@@ -1,0 +1,152 @@
+"""What rewrite rules are made of: a table of rules by operator, and ways of looking back from a value."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from mindrt.backend import Fusion, Graph, Node, Operator, Rewriter, Shape, Value, dtypes
+from mindrt.backend import operators as op
+from mindrt_graphkernel.callback import Callback
+
+DEEPEST = 8
+"""How many nodes a rule looks back along one path, which keeps every pass linear in the size of the graph."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a rule may know besides its node."""
+
+    callback: Callback
+    uses: Callable[[Value], int]
+
+    def sole(self, value: Value, *operators: Operator) -> Node | None:
+        """The node that gives `value`, if it is one of `operators` and nothing else needs its result."""
+        return made_by(value, *operators) if self.uses(value) == 1 else None
+
+
+Rule: TypeAlias = Callable[[Node, Scene], Value | None]
+"""Builds what replaces a node's output, or returns None."""
+
+
+class Rules:
+    """Rules by the operator at the root of their pattern. The first that applies to a node wins."""
+
+    def __init__(self, *others: Rules) -> None:
+        self.table: defaultdict[Operator, list[Rule]] = defaultdict(list)
+        for other in others:
+            for operator, rules in other.table.items():
+                self.table[operator] += rules
+
+    def on(self, *operators: Operator) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for operator in operators:
+                self.table[operator].append(rule)
+            return rule
+
+        return register
+
+    def apply(self, graph: Graph, callback: Callback) -> Graph:
+        rewriter = Rewriter(graph, callback.context.folder)
+        scene = Scene(callback, rewriter.uses)
+
+        def first_match(node: Node) -> Value | None:
+            return next(filter(None, (rule(node, scene) for rule in self.table.get(node.operator, ()))), None)
+
+        return rewriter.apply(first_match)
+
+
+def made_by(value: Value, *operators: Operator) -> Node | None:
+    return value.producer if value.producer and value.producer.operator in operators else None
+
+
+def operand_of(value: Value, operator: Operator) -> Value | None:
+    """`x`, where `value` is `operator(x)`."""
+    node = made_by(value, operator)
+    return node.inputs[0] if node else None
+
+
+def either_order(value: Value, operator: Operator) -> Iterator[tuple[Value, Value]]:
+    """The operands of a commutative operator, both ways round."""
+    if node := made_by(value, operator):
+        first, second = node.inputs
+        yield first, second
+        yield second, first
+
+
+def number(value: Value) -> float | None:
+    """The one number that a constant holds, or that a view repeats."""
+    for _ in range(DEEPEST):
+        if value.producer is None or value.producer.operator.fusion is not Fusion.VIEW:
+            break
+        value = value.producer.inputs[0]
+    array = value.constant
+    if array is None or array.size == 0:
+        return None
+    first = array.flat[0]
+    # The last element rules out nearly every weight without reading all of it.
+    uniform = array.size == 1 or (array.flat[-1] == first and (array == first).all())
+    found: float | None = first.item() if uniform else None
+    return found
+
+
+def with_number(value: Value, operator: Operator) -> tuple[Value, float] | None:
+    """`x` and `c`, where `value` is a commutative `operator` of them, and the number `c` leaves the shape alone."""
+    for x, other in either_order(value, operator):
+        if x.shape == value.shape and (found := number(other)) is not None:
+            return x, found
+    return None
+
+
+def unscale(value: Value) -> tuple[Value, float]:
+    """`x` and `c`, where the floats `value` are `x * c` by one node. Otherwise `value` itself, and 1."""
+    found = with_number(value, op.multiply)
+    node = made_by(value, op.divide)
+    if node and node.inputs[0].shape == value.shape and (divisor := number(node.inputs[1])):
+        found = node.inputs[0], 1 / divisor
+    return found if found and value.dtype in dtypes.FLOATS and math.isfinite(found[1]) else (value, 1.0)
+
+
+def factors(value: Value, depth: int = 3) -> tuple[list[Value], float]:
+    """A product as its tensors and one number, however it was bracketed."""
+    inner, scale = unscale(value)
+    node = made_by(value, op.multiply)
+    if depth == 0 or (inner is value and node is None):
+        return [value], 1.0
+    parts = [factors(part, depth - 1) for part in (node.inputs if node and inner is value else [inner])]
+    return [tensor for tensors, _ in parts for tensor in tensors], scale * math.prod(times for _, times in parts)
+
+
+def is_near(found: float, exact: float, value: Value) -> bool:
+    """Whether `found` is `exact`, as closely as models write it in the dtype of `value`."""
+    return math.isclose(found, exact, rel_tol=4e-3 if value.dtype in dtypes.HALVES else 2e-7)
+
+
+def unbroadcast(value: Value) -> Value:
+    return operand_of(value, op.broadcast_to) or value
+
+
+def fits_within(shape: Shape, target: Shape) -> bool:
+    """Whether broadcasting the two certainly gives `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def varies_only_along(value: Value, axes: Sequence[int], target: Shape) -> bool:
+    """Whether `value` broadcasts to `target`, and has size 1 along all other axes."""
+    return fits_within(value.shape, tuple(size if axis in axes else 1 for axis, size in enumerate(target)))
+
+
+def reshaped(value: Value, shape: Shape) -> Value:
+    """A reshape that replaces any reshape before it."""
+    return op.reshape(operand_of(value, op.reshape) or value, shape=shape)
+
+
+def transposed(value: Value, order: Sequence[int]) -> Value:
+    """A transposition that takes in any transposition before it."""
+    if earlier := made_by(value, op.transpose):
+        value, order = earlier.inputs[0], [earlier.integers("permutation")[axis] for axis in order]
+    return op.transpose(value, permutation=tuple(order))

@@ -1,0 +1,202 @@
+"""Removes nodes that do nothing, and brings equal computations to one form so that later rules need know only that.
+
+Each rule holds for every input, NaN, infinities and signed zeros included, and leaves the shape as it was.
+"""
+
+import math
+
+import numpy as np
+
+from mindrt.backend import DType, Node, Value, View, constant, dims, dtypes
+from mindrt.backend import operators as op
+from mindrt_graphkernel.rewrites.matching import (
+    Rules,
+    Scene,
+    either_order,
+    made_by,
+    number,
+    operand_of,
+    reshaped,
+    transposed,
+    unscale,
+)
+
+SIMPLIFICATIONS = rules = Rules()
+
+
+@rules.on(op.reshape)
+def reshape_of_reshape(node: Node, scene: Scene) -> Value | None:
+    return reshaped(node.inputs[0], node.output.shape) if made_by(node.inputs[0], op.reshape) else None
+
+
+@rules.on(op.transpose)
+def transpose_of_transpose(node: Node, scene: Scene) -> Value | None:
+    return transposed(node.inputs[0], node.integers("permutation")) if made_by(node.inputs[0], op.transpose) else None
+
+
+@rules.on(op.reshape)
+def transpose_between_reshapes(node: Node, scene: Scene) -> Value | None:
+    """Exporters swap two axes by merging the others, transposing and splitting them again."""
+    middle = made_by(node.inputs[0], op.transpose)
+    source = middle and operand_of(middle.inputs[0], op.reshape)
+    if not middle or not source or source.rank != node.output.rank or 0 in source.shape:
+        return None
+    dense, merged, order = View.dense(source.shape), View.dense(middle.inputs[0].shape), middle.integers("permutation")
+    seen = View(middle.output.shape, tuple(merged.strides[axis] for axis in order)).reshape(node.output.shape)
+    if seen is None:
+        return None
+    own, wanted = _axes_of(dense), _axes_of(seen)
+    permutation = []
+    for axis in wanted:
+        if axis not in own:
+            return None
+        permutation.append(own.index(axis))
+        own[permutation[-1]] = None
+    return transposed(source, permutation)
+
+
+def _axes_of(view: View) -> list[object]:
+    return [(size, 0 if size == 1 else stride) for size, stride in zip(view.shape, view.strides, strict=True)]
+
+
+@rules.on(op.broadcast_to)
+def broadcast_of_broadcast(node: Node, scene: Scene) -> Value | None:
+    source = operand_of(node.inputs[0], op.broadcast_to)
+    return source and op.broadcast_to(source, shape=node.output.shape)
+
+
+@rules.on(op.strided_slice)
+def slice_of_slice(node: Node, scene: Scene) -> Value | None:
+    if not (earlier := made_by(node.inputs[0], op.strided_slice)):
+        return None
+    axes = list(
+        zip(earlier.dims("starts"), earlier.dims("steps"), node.dims("starts"), node.dims("steps"), strict=True)
+    )
+    starts = tuple(first + step * start for first, step, start, _ in axes)
+    steps = tuple(step * again for _, step, _, again in axes)
+    return op.strided_slice(earlier.inputs[0], starts=starts, shape=node.output.shape, steps=steps)
+
+
+@rules.on(op.concat)
+def concat_of_fewer(node: Node, scene: Scene) -> Value | None:
+    axis = node.attribute("axis", int)
+    parts = [part for part in node.inputs if part.shape[axis] != 0]
+    if len(parts) == 1 and parts[0].shape == node.output.shape:
+        return parts[0]
+    return op.concat(*parts, axis=axis) if 1 < len(parts) < len(node.inputs) else None
+
+
+@rules.on(op.pad)
+def pad_by_nothing(node: Node, scene: Scene) -> Value | None:
+    return node.inputs[0] if all(amount == 0 for amount in (*node.dims("before"), *node.dims("after"))) else None
+
+
+@rules.on(op.multiply, op.divide, op.power, op.add, op.subtract, op.logical_and, op.logical_or)
+def neutral_operand(node: Node, scene: Scene) -> Value | None:
+    neutral, commutes = _NEUTRAL[node.operator]
+    for x, other in (node.inputs, node.inputs[::-1])[: 1 + commutes]:
+        found = other.scalar
+        if found is None or found != neutral or x.shape != node.output.shape:
+            continue
+        if x.dtype not in dtypes.FLOATS or math.copysign(1, found) == math.copysign(1, neutral):
+            return x
+    return None
+
+
+_NEUTRAL = {
+    op.multiply: (1.0, True),
+    op.divide: (1.0, False),
+    op.power: (1.0, False),
+    op.add: (-0.0, True),  # adding +0.0 would turn -0.0 into +0.0
+    op.subtract: (0.0, False),
+    op.logical_and: (1.0, True),
+    op.logical_or: (0.0, True),
+}
+"""The operand that changes nothing, and whether it may stand on either side."""
+
+
+@rules.on(op.negative, op.logical_not)
+def double_negation(node: Node, scene: Scene) -> Value | None:
+    return operand_of(node.inputs[0], node.operator)
+
+
+@rules.on(op.power)
+def small_power(node: Node, scene: Scene) -> Value | None:
+    x, exponent = node.inputs
+    if x.shape != node.output.shape or exponent.scalar not in (2, 3):
+        return None
+    square = op.multiply(x, x)
+    return square if exponent.scalar == 2 else op.multiply(square, x)
+
+
+@rules.on(op.where)
+def decided_choice(node: Node, scene: Scene) -> Value | None:
+    condition, if_true, if_false = node.inputs
+    if opposite := operand_of(condition, op.logical_not):
+        return op.where(opposite, if_false, if_true)
+    known = number(condition)
+    return None if known is None else op.broadcast_to(if_true if known else if_false, shape=node.output.shape)
+
+
+@rules.on(op.convert)
+def convert_of_convert(node: Node, scene: Scene) -> Value | None:
+    """Only a conversion that loses nothing may be skipped: 0.2 is True, but is False once it has been an integer."""
+    dtype, wide = scene.callback.output_type(node), scene.callback.input_type(node)
+    if dtype == wide:
+        return node.inputs[0]
+    source = operand_of(node.inputs[0], op.convert)
+    return op.cast(source, dtype) if source and _holds_all_of(wide, source.dtype) else None
+
+
+def _holds_all_of(wide: DType, narrow: DType) -> bool:
+    if narrow in dtypes.FLOATS:
+        return wide in dtypes.FLOATS and wide.itemsize > narrow.itemsize
+    return narrow == dtypes.BOOL or (wide in dtypes.INTEGERS and np.can_cast(narrow, wide))
+
+
+@rules.on(op.divide, op.multiply)
+def mean_from_sum(node: Node, scene: Scene) -> Value | None:
+    inner, scale = unscale(node.output)
+    total = made_by(inner, op.reduce_sum)
+    if total is None or scene.callback.input_type(total) in dtypes.HALVES:
+        return None
+    axes, shape = total.integers("axes"), scene.callback.input_shape(total)
+    count = dims.product(shape[axis] for axis in axes)
+    is_mean = isinstance(count, int) and math.isclose(scale * count, 1, rel_tol=1e-7)
+    return op.reduce_mean(total.inputs[0], axes=axes) if is_mean else None
+
+
+@rules.on(op.concat)
+def halves_swapped(node: Node, scene: Scene) -> Value | None:
+    """Rotary embedding's `concat(-x[half:], x[:half])` as a view times signs, which fuses with what is around it."""
+    axis, shape = node.attribute("axis", int), scene.callback.output_shape(node)
+    negated = operand_of(node.inputs[0], op.negative)
+    if len(node.inputs) != 2 or not negated:
+        return None
+    upper, lower = (made_by(part, op.strided_slice) for part in (negated, node.inputs[1]))
+    if not upper or not lower or upper.inputs != lower.inputs or negated.shape != lower.output.shape:
+        return None
+    half, starts, ones = negated.shape[axis], lower.dims("starts"), (1,) * len(shape)
+    adjacent = upper.dims("starts") == op.with_size(starts, axis, starts[axis] + half)
+    if not adjacent or upper.dims("steps") != ones or lower.dims("steps") != ones or negated.dtype not in dtypes.FLOATS:
+        return None
+    whole = op.strided_slice(lower.inputs[0], starts=starts, shape=shape, steps=ones)
+    swapped = op.flip(op.reshape(whole, shape=(*shape[:axis], 2, half, *shape[axis + 1 :])), axis)
+    signs = constant(np.reshape([-1, 1], (2, *ones[axis:])), negated.dtype)
+    return op.reshape(op.multiply(swapped, signs), shape=shape)
+
+
+@rules.on(op.reshape)
+def product_of_flattened_rows(node: Node, scene: Scene) -> Value | None:
+    """A linear layer that was flattened to matrices gets its axes back, so that what follows can be its epilogue."""
+    shape, product, bias = scene.callback.output_shape(node), scene.sole(node.inputs[0], op.matmul), None
+    for term, other in either_order(node.inputs[0], op.add):
+        if other.shape == shape[-1:] and scene.uses(node.inputs[0]) == 1 and scene.sole(term, op.matmul):
+            product, bias = term.producer, other
+    if product is None or product.output.rank != 2 or len(shape) <= 2 or product.output.shape[-1] != shape[-1]:
+        return None
+    left, right = product.inputs
+    if not isinstance(shape[-1], int) or shape[-1] == 0:
+        return None
+    result = op.matmul(reshaped(left, (*shape[:-1], left.shape[-1])), right)
+    return op.add(result, bias) if bias else result
