@@ -3,13 +3,14 @@
 from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, hookimpl
 
 INTERFACE_VERSION = 1
+_SWITCHES = ("native", "winograd")
 
 
 def _open(options: Options) -> DeviceContext:
-    native = options.device_options.get("native", True)
-    if native not in (True, False):
-        raise InputError(f"the device option 'native' must be True or False, not {native!r}.")
-    if native:
+    for name in _SWITCHES:
+        if (setting := options.device_options.get(name, True)) not in (True, False):
+            raise InputError(f"the device option {name!r} must be True or False, not {setting!r}.")
+    if options.device_options.get("native", True):
         from mindrt_cpu.native.device import NativeDevice
 
         return NativeDevice(options)
@@ -21,4 +22,4 @@ def _open(options: Options) -> DeviceContext:
 @hookimpl
 def mindrt_devices() -> list[DeviceFactory]:
     description = "this machine's processor, through generated native code and NumPy"
-    return [DeviceFactory("cpu", _open, description, host_priority=100, option_names=("native", "tiles"))]
+    return [DeviceFactory("cpu", _open, description, host_priority=100, option_names=(*_SWITCHES, "tiles"))]

@@ -56,21 +56,20 @@ class NativeDevice(NumpyDevice):
         return f"{self.name} ({target.processor}, {target.name})" if detailed else self.name
 
     def kernel(self, node: Node) -> Kernel | Declined:
-        frame = Frame(node, self._compiler.target) if _has_native_dtypes(node) else None
-        if (
-            frame
-            and node.operator is op.reshape
-            and not (frame.input_layouts[0].order or frame.output_layouts[0].order)
-        ):
-            return ReshapeKernel(node)
-        nests = _native_nests(frame) if frame else Declined("native code has no such dtype")
-        if not isinstance(nests, Declined):
-            return NativeKernel(node, nests, self._compiler)
-        plain = self.plain_kernel(node)
-        if isinstance(plain, Declined):
-            return nests
-        plain.note = nests.reason
+        native = self._native_kernel(node)
+        if not isinstance(native, Declined) or isinstance(plain := self.plain_kernel(node), Declined):
+            return native
+        plain.note = native.reason
         return plain
+
+    def _native_kernel(self, node: Node) -> Kernel | Declined:
+        if not _has_native_dtypes(node):
+            return Declined("native code has no such dtype")
+        frame = Frame(node, self._compiler.target, self.options)
+        if node.operator is op.reshape and not (frame.input_layouts[0].order or frame.output_layouts[0].order):
+            return ReshapeKernel(node)
+        nests = _native_nests(frame)
+        return nests if isinstance(nests, Declined) else NativeKernel(frame, nests, self._compiler)
 
     def layouts(self, node: Node, offered: Sequence[Layout]) -> Choice | None:
         return choose_layouts(node, offered)

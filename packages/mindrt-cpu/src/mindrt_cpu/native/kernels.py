@@ -81,8 +81,9 @@ class NativeKernel(_TapeKernel):
 
     recordable = True
 
-    def __init__(self, node: Node, nests: Sequence[LoopNest], compiler: Compiler) -> None:
-        self._frame: Frame | None = Frame(node, compiler.target)
+    def __init__(self, frame: Frame, nests: Sequence[LoopNest], compiler: Compiler) -> None:
+        node = frame.node
+        self._frame: Frame | None = frame
         self._nests, self._compiler = nests, compiler
         self._counts = len(node.inputs), len(node.outputs)
         self.input_layouts = self._frame.input_layouts
@@ -94,7 +95,9 @@ class NativeKernel(_TapeKernel):
         # Letting go of the frame lets go of the unpacked weights.
         frame, self._frame = self._frame, None
         assert frame, "a kernel is prepared once"
-        self.parts = [_Part(compile_program(it, self._compiler), nest) for it, nest in self._describe(frame)]
+        described = list(self._describe(frame))
+        self.parts = [_Part(compile_program(it, self._compiler), nest) for it, nest in described]
+        self.note = "".join(getattr(it, "note", "") for it, _ in described)
         self.workspaces = tuple(frame.workspaces)
 
     def _describe(self, frame: Frame) -> Iterator[tuple[Description, LoopNest | None]]:

@@ -9,7 +9,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Shape, dims, loops
+from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Options, Shape, dims, loops
 from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import Type
 from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
@@ -20,8 +20,8 @@ from mindrt_cpu.native.target import Target
 class Frame:
     """The memory of one node's kernel. Each tensor is dense in its layout, and constants belong to the kernel."""
 
-    def __init__(self, node: Node, target: Target) -> None:
-        self.node, self.target = node, target
+    def __init__(self, node: Node, target: Target, options: Options) -> None:
+        self.node, self.target, self.options = node, target, options
         self.input_layouts: Sequence[Layout] = node.info.input_layouts if node.info else ()
         self.output_layouts: Sequence[Layout] = node.info.output_layouts if node.info else ()
         self.input_layouts = self.input_layouts or [DEFAULT_LAYOUT] * len(node.inputs)
@@ -82,7 +82,7 @@ class Site:
 
     def __init__(self, frame: Frame, nest: LoopNest | None = None) -> None:
         self._frame, self._nest = frame, nest
-        self.target = frame.target
+        self.target, self.options = frame.target, frame.options
         node, anchor = frame.node, nest.anchor if nest else None
         self.operator = (anchor or node).operator
         self.attributes: Mapping[str, object] = dict(anchor.attributes) if anchor else node.attributes

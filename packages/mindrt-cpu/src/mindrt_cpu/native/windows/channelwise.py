@@ -121,6 +121,8 @@ class Channelwise:
     """Its axes are [taps, channels]."""
     outlet: Outlet
 
+    note = "channel by channel"
+
     def emit(self, k: KernelCode) -> None:
         spans, channels, sweep = self.image.spans(k), k.size(self.image.channels), self.sweep
         *outer, last = spans

@@ -49,6 +49,8 @@ class DirectConvolution:
     patches: Patches
     outlet: Outlet
 
+    note = "direct"
+
     def emit(self, k: KernelCode) -> None:
         image, spans = self.image, self.image.spans(k)
         batch, channels, filters, groups = map(k.size, (image.batch, image.channels, self.filters, self.groups))

@@ -80,14 +80,23 @@ def _channel_step(site: Site) -> Dim:
     return 1 if source.shape[1] == 1 else source.strides[1]
 
 
+def _pixel_steps(site: Site) -> Shape:
+    """The input's strides but that of its channels. An axis of size 1 has any, so it gets that of a dense image."""
+    source, steps = site.operands[0], []
+    dense = source.shape[1] * _channel_step(site)
+    for axis in reversed([0, *range(2, len(source.shape))]):
+        steps.append(dense if source.shape[axis] == 1 else source.strides[axis])
+        dense = steps[-1] * source.shape[axis]
+    return tuple(reversed(steps))
+
+
 def _passed_strides(strides: Sequence[Dim]) -> Shape:
     return tuple(stride if stride == 1 else Passed(stride) for stride in strides)
 
 
 def _image(site: Site, channels: Dim) -> Image:
     view = site.operands[0].view
-    batch_step, _, *steps = view.strides
-    strides = (*map(Passed, (batch_step, *steps)), *_passed_strides([_channel_step(site)]))
+    strides = (*map(Passed, _pixel_steps(site)), *_passed_strides([_channel_step(site)]))
     axes = tuple(Axis(*map(Passed, vars(axis).values())) for axis in _axes(site))
     return Image(View(view.memory, Passed(view.offset), strides), Passed(site.shape[0]), Passed(channels), axes)
 
@@ -148,7 +157,9 @@ def _depthwise(site: Site) -> Channelwise | None:
 
 def _winograd(site: Site) -> WinogradConvolution | None:
     is_plain = not _is_transposed(site) and _groups(site) == 1 and set(_setting(site, "strides")) == {1}
-    if not (is_plain and site.operands[1].is_constant and _channel_step(site) == 1):
+    if not (is_plain and site.options.device_options.get("winograd", True)):
+        return None
+    if not (site.operands[1].is_constant and _channel_step(site) == 1):
         return None
     weights = site.operands[1].constant()
     tilings = choose_tilings(weights.shape, site.shape[0], site.shape[2:], _setting(site, "dilations"))
@@ -190,13 +201,10 @@ def _patches(site: Site, channels: Dim) -> Patches:
     source, axes = site.operands[0], _axes(site)
     if _channel_step(site) != 1:
         return Patches.TAP_BY_TAP
-    batch_step, _, *steps = source.strides
-    pixels = Strided((source.shape[0], *source.shape[2:]), (batch_step, *steps))
-    rows = Strided.dense(pixels.shape).strides
-    is_matrix = all(
-        size == 1 or step == row * steps[-1] for size, step, row in zip(pixels.shape, pixels.strides, rows, strict=True)
-    )
+    pixels = Strided((source.shape[0], *source.shape[2:]), _pixel_steps(site))
+    step = pixels.strides[-1]
+    is_matrix = pixels.strides == tuple(step * rows for rows in Strided.dense(pixels.shape).strides)
     is_pointwise = all((it.window, it.stride, it.before, it.count) == (1, 1, 0, it.size) for it in axes)
     if is_pointwise and is_matrix and source.dtype == dtypes.FLOAT32:
         return Patches.IN_PLACE
-    return Patches.JOINED if axes[-1].dilation == 1 and steps[-1] == channels else Patches.TAP_BY_TAP
+    return Patches.JOINED if axes[-1].dilation == 1 and step == channels else Patches.TAP_BY_TAP

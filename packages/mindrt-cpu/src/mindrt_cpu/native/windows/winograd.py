@@ -66,6 +66,10 @@ class WinogradConvolution:
     """What `transform_filters` gave."""
     outlet: Outlet
 
+    @property
+    def note(self) -> str:
+        return f"Winograd, in tiles of {' x '.join(str(it.results) for it in self.tilings)}"
+
     def emit(self, k: KernelCode) -> None:
         block = _Block(k, self)
         block.transform_inputs()
