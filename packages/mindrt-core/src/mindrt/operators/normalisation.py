@@ -1,7 +1,7 @@
 """Softmax and the normalisations. Each works in float32 when it is given 16-bit floats."""
 
 from mindrt.ir import Fusion, Operator, Value, ValueType, dtypes, operator
-from mindrt.operators.elementwise import add, cast, divide, exp, log, multiply, rsqrt, subtract, widened
+from mindrt.operators.elementwise import add, cast, divide, equal, exp, log1p, multiply, rsqrt, subtract, where, widened
 from mindrt.operators.reductions import reduce_max, reduce_mean, reduce_sum
 from mindrt.operators.rules import common_dtype, require_axes, require_broadcasts_to
 
@@ -29,7 +29,11 @@ def _(x: Value, *, axes: tuple[int, ...]) -> Value:
 @log_softmax.decomposes
 def _(x: Value, *, axes: tuple[int, ...]) -> Value:
     shifted = _below_zero(x, axes)
-    return cast(subtract(shifted, log(reduce_sum(exp(shifted), axes=axes))), x.dtype)
+    # The maximum's own term is 1. Summing the others apart from it keeps their digits, however small they are.
+    top = equal(shifted, 0)
+    ties = subtract(reduce_sum(cast(top, shifted.dtype), axes=axes), 1)
+    others = add(reduce_sum(where(top, 0, exp(shifted)), axes=axes), ties)
+    return cast(subtract(shifted, log1p(others)), x.dtype)
 
 
 def _scaled(x: Value, axes: tuple[int, ...], *weights: Value) -> ValueType:

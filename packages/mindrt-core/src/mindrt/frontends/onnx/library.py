@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
-from onnx import defs, helper
+from onnx import FunctionProto, TypeProto, defs, helper
 
 import mindrt.frontends.onnx.converters  # noqa: F401 (registers them)
 from mindrt.errors import ModelError
@@ -16,7 +15,8 @@ from mindrt.frontends.onnx.registry import BUILT_IN, DEFAULT, Converter, Registr
 from mindrt.frontends.onnx.syntax import OnnxFunction, OnnxNode, Opsets
 from mindrt.frontends.onnx.tensors import TensorReader
 from mindrt.hooks.records import CustomOperator
-from mindrt.ir import Value
+from mindrt.ir import Value, static
+from mindrt.ir.scope import current
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -29,27 +29,38 @@ class StandardFunction:
 
     def specialise(self, node: OnnxNode, inputs: Sequence[object], attributes: Mapping[str, object]) -> OnnxFunction:
         """The body for one node. It may depend on the node's attributes and on its inputs' types."""
-        schema = self.schema
-        if schema.has_function:
-            body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
-        else:
-            message = helper.make_node(node.kind, node.inputs, node.outputs)
-            message.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-            body = schema.get_context_dependent_function_with_opset_version(
-                max(schema.context_dependent_function_opset_versions),
-                message.SerializeToString(),
-                [_type_message(value).SerializeToString() for value in inputs],
-            )
-        function = onnx.FunctionProto.FromString(body)
+        function = self._message(node, inputs, attributes)
         if not function.output:
-            raise ModelError(f"{node.operator} {node} has inputs or attributes that its definition does not allow.")
-        function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
+            # Some bodies can be written only for sizes that are numbers.
+            for value in inputs:
+                for size in value.shape if isinstance(value, Value) else ():
+                    static(size)
+            raise ModelError(f"{current().place}: its definition does not allow these inputs and attributes.")
+        # A body leaves the outputs that the node omits undefined.
+        function.output[:] = [
+            inner if outer else "" for inner, outer in zip(function.output, node.outputs, strict=False)
+        ]
+        declared = self.schema.attributes.values()
+        function.attribute_proto.extend(each.default_value for each in declared if each.default_value.type)
         return Parser(TensorReader(ExternalFiles())).function(function)
 
+    def _message(self, node: OnnxNode, inputs: Sequence[object], attributes: Mapping[str, object]) -> FunctionProto:
+        schema = self.schema
+        if schema.has_function:
+            return FunctionProto.FromString(schema.get_function_with_opset_version(max(schema.function_opset_versions)))
+        message = helper.make_node(node.kind, node.inputs, node.outputs)
+        message.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
+        body = schema.get_context_dependent_function_with_opset_version(
+            max(schema.context_dependent_function_opset_versions),
+            message.SerializeToString(),
+            [_type_message(value).SerializeToString() for value in inputs],
+        )
+        return FunctionProto.FromString(body)
 
-def _type_message(value: object) -> onnx.TypeProto:
+
+def _type_message(value: object) -> TypeProto:
     if not isinstance(value, Value):
-        return onnx.TypeProto()
+        return TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(_CODES[value.dtype], shape)
 

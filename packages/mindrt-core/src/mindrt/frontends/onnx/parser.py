@@ -167,7 +167,9 @@ def _sort(
                 raise ModelError(f"the value {name!r} is defined twice, the second time by {node}.")
             producers[name] = index
     needs = [[*filter(None, node.inputs), *node.captures] for node in nodes]
-    undefined = dict.fromkeys(name for names in (*needs, outputs) for name in names if name not in producers)
+    undefined = dict.fromkeys(
+        name for names in (*needs, filter(None, outputs)) for name in names if name not in producers
+    )
     waiting = [{source for name in names if (source := producers.get(name)) is not None} for names in needs]
     readers = defaultdict(list)
     for index, sources in enumerate(waiting):

@@ -9,7 +9,7 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.registry import converter
-from mindrt.ir import DType, Value, constant, dtypes
+from mindrt.ir import DType, Node, Operator, Value, constant, dtypes
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": op.absolute,
@@ -60,7 +60,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LessOrEqual": op.less_equal,
     "Mul": op.multiply,
     "Or": op.logical_or,
-    "Sub": op.subtract,
     "Xor": op.not_equal,
 }
 
@@ -83,6 +82,29 @@ for _name, _of_one in _UNARY.items():
     converter(_name)(_unary(_of_one))
 for _name, _of_two in _BINARY.items():
     converter(_name)(_binary(_of_two))
+
+
+@converter("Sub")
+def subtract(a: Value, b: Value) -> Value:
+    return _log_softmax(a, b) or op.subtract(a, b)
+
+
+def _log_softmax(shifted: Value, logarithm: Value) -> Value | None:
+    """`shifted - log(sum(exp(shifted)))` as one operator, where it is that: step by step, it loses small results."""
+    total = _made_by(logarithm, op.log)
+    summing = total and _made_by(total.inputs[0], op.reduce_sum)
+    raising = summing and _made_by(summing.inputs[0], op.exp)
+    shifting = _made_by(shifted, op.subtract)
+    if summing and raising and shifting and raising.inputs[0] is shifted:
+        x, shift = shifting.inputs
+        finding = _made_by(shift, op.reduce_max)
+        if finding and finding.inputs[0] is x and finding.attributes == summing.attributes:
+            return op.log_softmax(x, **summing.attributes)
+    return None
+
+
+def _made_by(x: Value, operator: Operator) -> Node | None:
+    return x.producer if x.producer and x.producer.operator is operator else None
 
 
 @converter("Max")
