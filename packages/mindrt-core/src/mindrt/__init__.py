@@ -1,5 +1,6 @@
 """A tensor-graph runtime for ONNX and PyTorch models whose shapes and types change from call to call."""
 
+from mindrt import observers, ops
 from mindrt.eager.tensor import Tensor
 from mindrt.errors import (
     DeadlineExceeded,
@@ -12,6 +13,7 @@ from mindrt.errors import (
     RunError,
     UnsupportedError,
 )
+from mindrt.functions import jit, tensor
 from mindrt.ir.signature import TensorType
 from mindrt.model import Model, devices, load
 
@@ -31,5 +33,9 @@ __all__ = [
     "TensorType",
     "UnsupportedError",
     "devices",
+    "jit",
     "load",
+    "observers",
+    "ops",
+    "tensor",
 ]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Unpack
 
-from mindrt import builtin
 from mindrt.actors.boundary import ActorSet
 from mindrt.actors.context import OpContext
 from mindrt.actors.factory import Program
@@ -24,7 +23,7 @@ from mindrt.hooks.registry import Registry
 from mindrt.ir import printable
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Observer, Result, Runner, Stats
+from mindrt.runner import Observer, Result, Runner, Stats, check_observers
 from mindrt.submission import Pending, SubmittedRun
 
 _MOST_VARIANTS = 4
@@ -39,7 +38,7 @@ def load(source: object, **options: Unpack[OptionKeywords]) -> Model:
     `ExportedProgram`, or whatever a plugin's front end reads. The options are the fields of `Options`.
     """
     settings = Options.from_keywords(**options)
-    compiler = Compiler(Registry(builtin, settings.plugins), settings)
+    compiler = Compiler(Registry(settings.plugins), settings)
     for front_end in compiler.registry.front_ends:
         if opened := front_end.open(source, settings):
             return Model(opened, settings, compiler)
@@ -48,7 +47,7 @@ def load(source: object, **options: Unpack[OptionKeywords]) -> Model:
 
 def devices() -> list[DeviceStatus]:
     """Every registered device, and for one that cannot be used the reason."""
-    return list_devices(Registry(builtin))
+    return list_devices(Registry())
 
 
 class _Variant(NamedTuple):
@@ -84,10 +83,10 @@ class Model:
     def __init__(self, source: Source, options: Options, compiler: Compiler | None = None) -> None:
         self._source: Source | None = source
         self._options = options
-        self._runner = Runner(compiler or Compiler(Registry(builtin, options.plugins), options))
+        self._runner = Runner(compiler or Compiler(Registry(options.plugins), options))
         self._pending = Pending(options.max_pending)
         self._variants = OnceCache[_Build](_MOST_VARIANTS)
-        self._main: _Build | None = self._build(_Variant())
+        self._main: _Build | None = self._build(_PLAIN)
         self._signature = self._main.signature
         self._all_outputs = tuple(self._signature.outputs)
 
@@ -195,8 +194,8 @@ class Model:
         signature, variant = self._signature, _PLAIN
         if type(feeds) is not dict or feeds.keys() != signature.inputs.keys():
             variant = _Variant(overridden_by(feeds, signature))
-        if observers := _check_observers(observers):
-            variant = variant._replace(unfused=self._options.fuse and any(it.unfused for it in observers))
+        if observers := check_observers(observers):
+            variant = variant._replace(unfused=self._runner.must_unfuse(observers))
         names = self._all_outputs if outputs is None else _check_outputs(outputs, signature)
         return _Request(variant, feeds, names, observers, to_host)
 
@@ -220,7 +219,7 @@ class Model:
         return [to_device(name, feed, type, device) for (name, type), feed in zip(inputs.items(), feeds, strict=True)]
 
     def _build(self, variant: _Variant) -> _Build:
-        compiler = self._runner.compiler.unfused() if variant.unfused else self._runner.compiler
+        compiler = self._runner.compiler_for(variant.unfused)
         context = ImportContext(compiler.options, compiler.folder, compiler.registry.operators, variant.overridden)
         if self._source is None:
             raise RunError("the Model has been closed. Load it again.")
@@ -250,12 +249,3 @@ def _check_outputs(outputs: Sequence[str], signature: Signature) -> tuple[str, .
         if not isinstance(name, str) or name not in signature.outputs:
             raise InputError(unknown_name("output", name, signature.outputs))
     return tuple(dict.fromkeys(names))
-
-
-def _check_observers(observers: Iterable[Observer] | None) -> tuple[Observer, ...]:
-    if not observers:
-        return ()
-    listed = tuple(observers) if isinstance(observers, Iterable) else None
-    if listed is None or not all(isinstance(observer, Observer) for observer in listed):
-        raise InputError(f"observers must be a list of mindrt.observers.Observer, not {observers!r}.")
-    return listed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
@@ -27,7 +27,7 @@ Start: TypeAlias = Callable[[], tuple[ActorSet, list[DeviceTensor]]]
 
 
 class Observer:
-    """Watches the runs that it is passed to. Its methods are the context hooks, so it also works as a plugin."""
+    """Watches the runs that it is passed to. Its methods are the context hooks: under `hookimpl` they make a plugin."""
 
     unfused = False
     """Whether it needs every node as a kernel of its own."""
@@ -42,20 +42,29 @@ class Observer:
         pass
 
 
+def check_observers(observers: Iterable[Observer] | None) -> tuple[Observer, ...]:
+    if not observers:
+        return ()
+    listed = tuple(observers) if isinstance(observers, Iterable) else None
+    if listed is None or not all(isinstance(observer, Observer) for observer in listed):
+        raise InputError(f"observers must be a list of mindrt.observers.Observer, not {observers!r}.")
+    return listed
+
+
 @dataclass(frozen=True)
 class Stats:
     """Totals since the Model was loaded."""
 
-    compiles: int
+    compiles: int = 0
     """Graph builds, and the kernels that its devices have compiled."""
-    launches: int
+    launches: int = 0
     """Kernels that have run, whether alone or within a recorded launch."""
-    bytes_held: int
+    bytes_held: int = 0
     """Memory for runs: that of those under way, and arenas kept for the next. Weights do not count."""
-    cache_hits: int
+    cache_hits: int = 0
     """How often a stretch met a shape that it had a plan for."""
-    cache_misses: int
-    captures: int
+    cache_misses: int = 0
+    captures: int = 0
     """CUDA graphs, or whatever else a device captures."""
 
 
@@ -68,6 +77,15 @@ class Runner:
         self._devices = tuple(compiler.devices.values())
         registry = compiler.registry
         self._hook = registry.hook if registry.watches_runs else None
+        watchers = [plugin for plugin in compiler.options.plugins if isinstance(plugin, Observer)]
+        self._fuses = compiler.options.fuse and not any(watcher.unfused for watcher in watchers)
+
+    def must_unfuse(self, observers: Sequence[Observer]) -> bool:
+        """Whether a run needs another build than the ordinary one, to show these observers every node."""
+        return self._fuses and any(observer.unfused for observer in observers)
+
+    def compiler_for(self, unfused: bool) -> Compiler:
+        return self.compiler if self._fuses and not unfused else self.compiler.unfused()
 
     def open(self, timeout: float | None = None) -> OpContext:
         """Begin a run on the calling thread. Its clock starts now."""

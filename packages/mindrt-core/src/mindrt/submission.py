@@ -31,7 +31,7 @@ class Pending:
         with self._lock:
             if len(self._runs) >= self._most:
                 raise OverloadedError(
-                    f"{self._most} submitted runs are unfinished, which is max_pending. Wait for one, or raise the limit."
+                    f"{self._most} submitted runs are unfinished, which is max_pending. Wait for one, or raise it."
                 )
             self._runs.add(run)  # type: ignore[arg-type]  # Future is invariant
 

@@ -14,10 +14,11 @@ from mindrt.actors.kernels import SuperKernelActor
 from mindrt.caching import OnceCache
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, OperandError, UnsupportedError
-from mindrt.ir import Array, Demand, DType, Graph, Value
+from mindrt.ir import Array, Demand, DType, Value
 from mindrt.ir.deferral import MOST_CONTENTS
 from mindrt.ir.types import format_type
 
+GraphT = TypeVar("GraphT")
 CompiledT = TypeVar("CompiledT")
 
 MOST_VARIANTS = 64
@@ -43,7 +44,7 @@ Key = tuple[Seen | None, ...]
 """None for an input whose type was known all along."""
 
 
-class AnyTypeKernelActor(SuperKernelActor, Generic[CompiledT]):
+class AnyTypeKernelActor(SuperKernelActor, Generic[GraphT, CompiledT]):
     """Receives its inputs, finds or builds the actor set for their key, sends them in, and sends the outputs on.
 
     `transform` clones the template for a key and infers its types, `compile` selects and prepares the kernels, and
@@ -56,8 +57,8 @@ class AnyTypeKernelActor(SuperKernelActor, Generic[CompiledT]):
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         demands: Sequence[Demand],
-        transform: Callable[[Key], Graph],
-        compile: Callable[[Graph], CompiledT],
+        transform: Callable[[Key], GraphT],
+        compile: Callable[[GraphT], CompiledT],
         schedule: Callable[[CompiledT], ActorSet],
     ) -> None:
         super().__init__(name, inputs, outputs)

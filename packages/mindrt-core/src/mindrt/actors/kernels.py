@@ -98,7 +98,7 @@ class KernelActor(OpActor):
 class SuperKernelActor(KernelActor):
     """Launches a straight stretch of kernels on one device, with no messages inside.
 
-    In `recorded`, the device has joined what it could into single launches. An observed run takes the kernels one by one.
+    In `recorded`, the device has joined what it could into single launches. An observed run goes kernel by kernel.
     """
 
     remembered_plans = PLANS_FOR_A_STRETCH

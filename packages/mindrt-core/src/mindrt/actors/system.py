@@ -17,7 +17,7 @@ from mindrt.errors import RunError
 from mindrt.forking import renew_now_and_after_fork
 
 _TICK_SECONDS = 0.005
-"""A launch that lasts this long gets a worker for the actors that wait behind it. Shorter ones are not worth the hop."""
+"""A launch that lasts this long gets a worker for the actors that wait behind it. A shorter one is not worth a hop."""
 
 
 def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> list[DeviceTensor]:

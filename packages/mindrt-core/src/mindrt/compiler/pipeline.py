@@ -43,7 +43,7 @@ class Compiler:
         self._bodies: WeakKeyDictionary[Graph, ActorSet] = WeakKeyDictionary()
 
     def compile(self, graph: Graph, *, consume: bool = False) -> Program:
-        """Under `consume` the graph is not used again, and its large constants are emptied as they stop being needed."""
+        """Under `consume` the graph is not used again: its large constants are emptied once they are not needed."""
         self.counters.graph_builds += 1
         graph = prune(split_template(prune(graph)))
         constants = _Constants(graph, consume)
@@ -54,6 +54,12 @@ class Compiler:
         if not all(node.info for node in graph.nodes):
             graph = self._selector.select(graph)
         return ProgramBuilder(self.device.name, self.devices, self._selector).build(graph, constants.follow(graph))
+
+    def compile_plainly(self, graph: Graph) -> Program:
+        """For eager mode: no passes, no layouts, and kernels that need no compilation."""
+        selector = Selector(self.device, self.host, None, plain=True)
+        builder = ProgramBuilder(self.device.name, self.devices, selector, plain=True)
+        return builder.build(selector.select(split_template(graph)), set())
 
     def schedule(self, program: Program, outputs: Sequence[int] | None = None) -> ActorSet:
         """Link the actors for all of a program's outputs, or for those at the given positions."""

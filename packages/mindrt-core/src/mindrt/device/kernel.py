@@ -82,7 +82,7 @@ class Kernel(ABC):
     workspaces: tuple[Dim, ...] = ()
     """The size in bytes of each scratch buffer that its launch is given."""
     absorbed: frozenset[int] = frozenset()
-    """The constant inputs of which it keeps a copy of its own, such as packed weights. The launch gets None for them."""
+    """The constant inputs of which it keeps its own copy, such as packed weights. The launch gets None for them."""
     recordable = False
     """Whether the device's `record` can take it."""
     aliases_input = False

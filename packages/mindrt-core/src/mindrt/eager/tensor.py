@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -59,14 +61,31 @@ class Tensor(ArrayMethods):
     def device(self) -> str:
         return self._kind.device
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return operator.index(self.shape[0])
+
     def numpy(self) -> Array:
         """A copy on the host."""
-        return np.array(self._context.download(self._array), order="C")
+        return np.array(self._on_host(), order="C")
+
+    def _on_host(self) -> Array:
+        return self._context.download(self._array)
 
     def item(self) -> bool | int | float:
-        if self.size != 1:
+        array = self.numpy()
+        if array.size != 1:
             raise InputError(f"only a tensor of one element is a number, not {format_type(self.dtype, self.shape)}.")
-        number: bool | int | float = self.numpy().item()
+        number: bool | int | float = array.item()
         return number
 
     def tolist(self) -> object:
@@ -75,7 +94,7 @@ class Tensor(ArrayMethods):
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is not False:
             return np.asarray(self.numpy(), dtype)
-        shared = np.asarray(self._context.download(self._array), dtype, copy=False).view()
+        shared = np.asarray(self._on_host(), dtype, copy=False).view()
         shared.flags.writeable = False
         return shared
 

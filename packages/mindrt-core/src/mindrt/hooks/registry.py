@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Protocol, TypeVar
 
 import pluggy
@@ -15,6 +15,9 @@ from mindrt.errors import InputError
 from mindrt.hooks import specifications
 from mindrt.hooks.markers import PROJECT
 from mindrt.hooks.records import CustomOperator, FrontEnd, Pass
+
+_BUILT_IN = "mindrt.builtin"
+"""Core's own plugin. It is found by name like the others, since it stands above this layer."""
 
 
 class _Ranked(Protocol):
@@ -71,13 +74,13 @@ def installed() -> tuple[Sequence[object], Mapping[str, str]]:
 class Registry:
     """One Model's view of the plugins: the built-in ones, the installed ones, then its own."""
 
-    def __init__(self, built_in: object, own: Sequence[object] = ()) -> None:
+    def __init__(self, own: Sequence[object] = ()) -> None:
         working, self.broken = installed()
         for plugin in own:
             if fault := _fault_of(plugin):
                 raise InputError(f"the plugin {plugin!r} cannot be used: {fault}.")
         self._manager = _new_manager()
-        for plugin in (built_in, *working, *own):
+        for plugin in (import_module(_BUILT_IN), *working, *own):
             if not self._manager.is_registered(plugin):
                 self._manager.register(plugin, str(id(plugin)))
         self._manager.check_pending()

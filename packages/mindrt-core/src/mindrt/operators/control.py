@@ -41,8 +41,8 @@ def repeat(
 ) -> Sequence[ValueType | None]:
     """Runs `body` while `condition` holds, at most `limit` times. The first `carried` of `inputs` change each trip.
 
-    The body maps (trip, condition, *carried, *other inputs) to (condition, *carried, *emitted). The outputs are the last
-    carried values, then each emitted value stacked over the trips.
+    The body maps (trip, condition, *carried, *other inputs) to (condition, *carried, *emitted). The outputs are the
+    last carried values, then each emitted value stacked over the trips.
     """
     return results.types()
 

@@ -1,0 +1,137 @@
+"""Runs one function of `mindrt.ops` at once. Its kernels are selected the first time, and then found in a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
+from typing import TypeAlias
+
+import numpy as np
+
+from mindrt.actors.context import OpContext
+from mindrt.actors.factory import Program
+from mindrt.actors.system import drive
+from mindrt.compiler.pipeline import Compiler
+from mindrt.device.context import DeviceContext
+from mindrt.device.control import RunControl
+from mindrt.device.memory import MemoryPool
+from mindrt.device.step import blame
+from mindrt.device.tensor import DeviceTensor
+from mindrt.eager.tensor import Tensor, kind_of
+from mindrt.eager.trees import Structure, flatten, rebuild
+from mindrt.errors import InputError, OperandError
+from mindrt.hooks.registry import Registry
+from mindrt.ir import Array, Builder, Origin, Sizes, Value, ValueType, at, prune
+from mindrt.options import Options
+
+Call: TypeAlias = Callable[[Sequence[Tensor]], object]
+
+MOST_CALLS = 2048
+CALLS: dict[Hashable, Call] = {}
+"""By operator, attributes and the operands' kinds, which hold their device and types. The oldest goes first."""
+
+_POOL = MemoryPool(None)
+
+
+@lru_cache(64)
+def compiler_for(device: str) -> Compiler:
+    return Compiler(Registry(), Options(device=device, strategy="per-kernel"))
+
+
+def upload(array: Array, device: str) -> Tensor:
+    """A Tensor that holds a copy of `array`."""
+    context = compiler_for(device).device
+    return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
+
+
+def dispatch(
+    key: Hashable, name: str, build: Callable[[Sequence[Value]], object], operands: Sequence[Tensor], device: str
+) -> object:
+    """Launch what `build` makes of the operands. `key` holds all else that `build` depends on."""
+    call = CALLS.get(key)
+    if call is not None:
+        return call(operands)
+    general = _Call(*_select(name, build, operands, compiler_for(device)))
+    result = general(operands)
+    if len(CALLS) >= MOST_CALLS:
+        with suppress(KeyError, RuntimeError):  # another thread is making room too
+            del CALLS[next(iter(CALLS))]
+    CALLS[key] = general.shortcut() or general
+    return result
+
+
+def _select(
+    name: str, build: Callable[[Sequence[Value]], object], operands: Sequence[Tensor], compiler: Compiler
+) -> tuple[Program, Structure, Compiler]:
+    try:
+        with Builder() as builder, at(Origin(name)):
+            built = build([builder.input(ValueType(operand.dtype, operand.shape)) for operand in operands])
+    except OperandError as error:
+        raise InputError(str(error)) from None
+    results, structure = flatten(built, lambda part: isinstance(part, Value))
+    graph = builder.finish(value for value in results if isinstance(value, Value))
+    return compiler.compile_plainly(prune(graph)), structure, compiler
+
+
+class _Call:
+    """A few kernels at fixed shapes, launched one after another through their cached `OpRuntimeInfo`.
+
+    Only a function with a data-dependent shape, or one that leaves the device, takes the way through actors.
+    """
+
+    def __init__(self, program: Program, structure: Structure, compiler: Compiler) -> None:
+        self._program, self._structure, self._compiler = program, structure, compiler
+        graph = program.graph
+        straight = not graph.checks and all(node in program.steps and not node.defines for node in graph.nodes)
+        self._actors = None if straight else compiler.schedule(program)
+        self._steps = [(step, step.plan(Sizes())) for step in program.steps.values()] if straight else []
+
+    def __call__(self, operands: Sequence[Tensor]) -> object:
+        compiler, device = self._compiler, self._compiler.device
+        context = OpContext(_POOL, compiler.counters, tuple(compiler.devices.values()))
+        device.begin(context)
+        inputs = [operand._as_device_tensor(device) for operand in operands]
+        try:
+            results = drive(self._actors, context, inputs) if self._actors else self._launch(inputs, context)
+        finally:
+            context.lease.close()
+        return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, device) for it in results))
+
+    def _launch(self, inputs: Sequence[DeviceTensor], context: OpContext) -> list[DeviceTensor]:
+        graph = self._program.graph
+        tensors = {**self._program.weights, **dict(zip(graph.inputs, inputs, strict=True))}
+        for step, plan in self._steps:
+            results = step.launch(plan, step.info.input_tensors(tensors), context.lease, context)
+            tensors.update(zip(step.info.outputs, results, strict=True))
+        try:
+            self._compiler.device.synchronize(context)
+        except Exception as error:
+            raise blame(error, self._steps[-1][0].place, "its kernel")  # noqa: B904 (blame sets the cause)
+        return [tensors[value] for value in graph.outputs]
+
+    def shortcut(self) -> Call | None:
+        """For one function kernel on a device that needs no waiting for: nothing but its launch."""
+        device, graph = self._compiler.device, self._program.graph
+        if len(self._steps) != 1 or self._structure is not None:
+            return None
+        ((step, plan),) = self._steps
+        if type(device).synchronize is not DeviceContext.synchronize or step.kernel.fills or plan.workspace_sizes:
+            return None
+        if (step.info.inputs, step.info.outputs) != (graph.inputs, graph.outputs):
+            return None
+        launch, (type_,) = plan.launch, plan.output_types
+        kind, control = kind_of(device.name, type_.dtype, type_.shape), RunControl()
+
+        def call(operands: Sequence[Tensor]) -> object:
+            try:
+                return Tensor(launch([*map(_array_of, operands)], (), (), control)[0], kind, device)
+            except Exception:
+                # Once more the long way, which words the error.
+                return self(operands)
+
+        return call
+
+
+_array_of = attrgetter("_array")

@@ -1,0 +1,201 @@
+"""`jit` and `tensor`: the two ways into graphs that are written in Python."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, Unpack, cast, overload
+
+from mindrt.actors.any_type import AnyTypeKernelActor, Key
+from mindrt.actors.boundary import ActorSet
+from mindrt.actors.factory import Program
+from mindrt.caching import OnceCache
+from mindrt.compiler.pipeline import Compiler
+from mindrt.compiler.templates import input_for
+from mindrt.device.tensor import DeviceTensor
+from mindrt.eager.dispatch import upload
+from mindrt.eager.tensor import Tensor, as_array
+from mindrt.eager.trees import Container, Structure, flatten, rebuild
+from mindrt.errors import InputError
+from mindrt.feeds import to_device
+from mindrt.frontends.tracing import NeedsArguments, Traced, is_tracing
+from mindrt.hooks.registry import Registry
+from mindrt.ir import Builder, Demand, Graph, Value, printable
+from mindrt.ir.signature import TensorType
+from mindrt.ops.control import is_result
+from mindrt.ops.definition import DEFAULT_DEVICE, is_array, value_of
+from mindrt.ops.promotion import dtype_of
+from mindrt.options import OptionKeywords, Options
+from mindrt.runner import Observer, Runner, Stats, check_observers
+
+_MOST_SIGNATURES = 64
+"""How many nestings and fixed arguments a traced function keeps graphs for."""
+_MOST_DEVICES = 16
+_ANY = TensorType(None, None)
+
+
+def tensor(data: object, *, dtype: object = None, device: str | None = None) -> Tensor:
+    """A copy of an array, a nested list, a number or a DLPack object on a device: by default its own, or "cpu"."""
+    array = as_array(data)
+    array = array if dtype is None else array.astype(dtype_of(dtype))
+    return upload(array, device or (data.device if isinstance(data, Tensor) else DEFAULT_DEVICE))
+
+
+@overload
+def jit(function: Callable[..., object], /, **options: Unpack[OptionKeywords]) -> Function: ...
+@overload
+def jit(**options: Unpack[OptionKeywords]) -> Callable[[Callable[..., object]], Function]: ...
+def jit(function: Callable[..., object] | None = None, /, **options: Unpack[OptionKeywords]) -> object:
+    """Trace a function of `mindrt.ops`, and compile it once for each dtype and rank of its arguments.
+
+    It takes `load`'s options. Without `device`, it runs where its Tensor arguments are.
+    """
+    settings = Options.from_keywords(**options)
+    make = partial(Function, options=settings, follows_tensors="device" not in options)
+    return make if function is None else make(function)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _TracedActors(ActorSet):
+    results: Structure
+
+
+class Function:
+    """A function under `jit`. It takes arrays, Tensors and numbers, in any nesting, and returns Tensors.
+
+    A number is an input like an array, until Python needs its value: from then on it is fixed, as strings and other
+    objects always are, and each new value compiles again.
+    """
+
+    def __init__(self, function: Callable[..., object], options: Options, follows_tensors: bool) -> None:
+        update_wrapper(self, function)
+        self._function, self._options, self._follows_tensors = function, options, follows_tensors
+        self._runners = OnceCache[Runner](_MOST_DEVICES)
+        self._actors = OnceCache[AnyTypeKernelActor[Any, Any]](_MOST_SIGNATURES)
+        self._fixed: frozenset[int] = frozenset()
+        """Which of the arguments' numbers Python has needed, counted in order."""
+
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
+        return self.run(arguments, keywords)
+
+    def run(
+        self,
+        arguments: Sequence[object] = (),
+        keywords: dict[str, object] | None = None,
+        *,
+        timeout: float | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> Any:
+        """Call the function with the options of a run."""
+        if is_tracing():
+            return self._function(*arguments, **keywords or {})
+        while True:
+            try:
+                return self._run((tuple(arguments), keywords or {}), timeout, check_observers(observers))
+            except NeedsArguments as needed:
+                self._fixed |= needed.positions
+
+    def stats(self) -> Stats:
+        each = [astuple(runner.stats()) for runner in self._runners.values()]
+        return Stats(*map(sum, zip(astuple(Stats()), *each, strict=True)))
+
+    def explain(self) -> str:
+        """The kernels of each graph that has been compiled so far."""
+        return "\n".join(printable(line) for actor in self._actors.values() for line in actor.describe())
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """By name where it has taken its function's place in a module, as with a decorator."""
+        name = getattr(self._function, "__qualname__", "")
+        if getattr(inspect.getmodule(self._function), name, None) is self:
+            return name
+        return Function, (self._function, self._options, self._follows_tensors)
+
+    def _run(self, call: object, timeout: float | None, observers: Sequence[Observer]) -> object:
+        numbering, fixed = itertools.count(), self._fixed
+        numbers: list[int | None] = []
+
+        def is_input(part: object) -> bool:
+            if is_array(part) and not isinstance(part, type):
+                numbers.append(None)
+                return True
+            if type(part) in (int, float) and (position := next(numbering)) not in fixed:
+                numbers.append(position)
+                return True
+            return False
+
+        leaves, structure = flatten(call, is_input)
+        runner = self._runner_for(leaves)
+        unfused = runner.must_unfuse(observers)
+        key = (runner, structure, tuple(numbers), unfused)
+        try:
+            actor = self._actors.get(key, partial(self._make_actor, *key))
+        except TypeError as error:
+            raise InputError(f"an argument is no array, and cannot be fixed either: {error}.") from error
+        context, chosen = runner.open(timeout), []
+
+        def start() -> tuple[ActorSet, list[DeviceTensor]]:
+            device, pairs = runner.compiler.device, zip(actor.inputs, leaves, strict=True)
+            inputs = [to_device(value.name, leaf, _ANY, device) for value, leaf in pairs]
+            chosen.append(cast("_TracedActors", actor.specialise(inputs, context)))
+            return chosen[0], inputs
+
+        results = runner.run(context, start, observers, to_host=False)
+        return rebuild(chosen[0].results, iter(results))
+
+    def _runner_for(self, leaves: Sequence[object]) -> Runner:
+        options = self._options
+        devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor) and self._follows_tensors)
+        device = next(devices, options.device)
+        return self._runners.get(
+            device, lambda: Runner(Compiler(Registry(options.plugins), replace(options, device=device)))
+        )
+
+    def _make_actor(
+        self, runner: Runner, structure: Structure, numbers: Sequence[int | None], unfused: bool
+    ) -> AnyTypeKernelActor[Any, Any]:
+        compiler = runner.compiler_for(unfused)
+        parameters = [Value(None, name) for name in _names_of_leaves(self._function, structure)]
+
+        def trace(key: Key) -> tuple[Graph, Structure]:
+            with Builder(compiler.folder) as builder:
+                inputs = (
+                    Traced(input_for(builder, value, seen), frozenset(() if number is None else (number,)))
+                    for value, seen, number in zip(parameters, key, numbers, strict=True)
+                )
+                arguments, keywords = cast("tuple[tuple[object, ...], dict[str, object]]", rebuild(structure, inputs))
+                results, shape = flatten(self._function(*arguments, **keywords), is_result)
+                return builder.finish(map(value_of, results)), shape
+
+        def compile(traced: tuple[Graph, Structure]) -> tuple[Program, Structure]:
+            return compiler.compile(traced[0]), traced[1]
+
+        def schedule(compiled: tuple[Program, Structure]) -> ActorSet:
+            actors = compiler.schedule(compiled[0])
+            return _TracedActors(actors.entry, actors.actors, actors.exit, compiled[1])
+
+        name = getattr(self._function, "__qualname__", "the function")
+        return AnyTypeKernelActor(name, parameters, (), [Demand.RANK] * len(parameters), trace, compile, schedule)
+
+
+def _names_of_leaves(function: Callable[..., object], call: Structure) -> list[str]:
+    """Names like `x` and `weights[2]`, for errors."""
+
+    def within(name: str, structure: Structure) -> list[str]:
+        if not isinstance(structure, Container):
+            return [name] if structure is None else []
+        labelled = zip(structure.names or itertools.count(), structure.children, strict=False)
+        return [leaf for label, child in labelled for leaf in within(f"{name}[{label!r}]", child)]
+
+    arguments, keywords = cast("tuple[Container, Container]", cast("Container", call).children)
+    parameters = inspect.signature(function).parameters.values()
+    known = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    names = [known[index] if index < len(known) else f"argument {index}" for index in range(len(arguments.children))]
+    pairs = zip((*names, *keywords.names), (*arguments.children, *keywords.children), strict=True)
+    return [leaf for name, child in pairs for leaf in within(str(name), child)]
