@@ -1,0 +1,41 @@
+"""Native recurrent layers against NumPy's, on guarded buffers and with every target's tile."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from mindrt import operators as op
+from tests.cpu.guarded import check
+from tests.cpu.test_windows import TILES, weights
+
+CELLS = {
+    "lstm": (4, lambda x, matrix, state: op.lstm.many(x, matrix, state, op.negative(state))),
+    "gru": (3, lambda x, matrix, state: op.gru(x, matrix, state, matrix[0, : len(matrix)], reset_after=False)),
+    "gru, reset after": (3, lambda x, matrix, state: op.gru(x, matrix, state, matrix[:, 0], reset_after=True)),
+    "tanh": (1, partial(op.rnn, activation="tanh")),
+    "relu": (1, partial(op.rnn, activation="relu")),
+}
+SIZES = {"steps": (0, 1, 2, 9), "batch": (0, 1, 2, 5, 27)}
+
+
+def check_cell(name, size, dtype="float32", **options):
+    gates, cell = CELLS[name]
+    matrix = (weights(size, gates * size) / np.sqrt(size)).astype(dtype)
+    types = f"{dtype}[steps, batch, {gates * size}]", f"{dtype}[batch, {size}]"
+    check(lambda x, state: cell(x, matrix, state), *types, sizes=SIZES, examples=12, **options)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize("name", CELLS)
+def test_cells(name, tiles):
+    check_cell(name, 83, tiles=tiles)
+
+
+@pytest.mark.parametrize("size", [1, 32])
+def test_states_of_one_element_and_of_whole_vectors(size):
+    check_cell("lstm", size)
+
+
+def test_16_bit_tensors():
+    check_cell("gru, reset after", 20, "float16")

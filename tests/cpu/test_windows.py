@@ -1,0 +1,259 @@
+"""Native convolution and pooling against NumPy's, on guarded buffers and with every target's tile."""
+
+import numpy as np
+import pytest
+
+import mindrt
+from mindrt import operators as op
+from mindrt.ir import dims
+from mindrt_cpu.native.target import TARGETS, host_target
+from mindrt_cpu.native.windows import methods
+from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
+from tests.cpu.guarded import check, compare, draw, graph_of, load_guarded
+
+TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in TARGETS if name != host_target().name)]
+SIDES = (1, 2, 3, 7, 8, 13, 19)
+SIZES = {"n": (0, 1, 3), "d": (1, 4, 5), "h": SIDES, "w": SIDES, "t": (1, 2, 9, 64, 131, 700)}
+SPACE = {1: "t", 2: "h, w", 3: "d, h, w"}
+
+
+def weights(*shape, dtype="float32"):
+    return draw(np.random.default_rng(1), np.dtype(dtype), shape)
+
+
+def geometry(window, strides=1, dilations=1):
+    """Padding that differs on the two sides, and leaves at least one window on a single pixel."""
+    strides, dilations = (it if isinstance(it, tuple) else (it,) * len(window) for it in (strides, dilations))
+    reach = [(taps - 1) * dilation for taps, dilation in zip(window, dilations, strict=True)]
+    before = tuple(it // 3 for it in reach)
+    return {"strides": strides, "dilations": dilations, "before": before, "after": tuple(it - it // 3 for it in reach)}
+
+
+def image(channels, rank, dtype="float32"):
+    return f"{dtype}[n, {channels}, {SPACE[rank]}]"
+
+
+def biased(x):
+    return op.relu(op.add(x, weights(x.shape[1], *[1] * (x.rank - 2), dtype=x.dtype)))
+
+
+def check_windows(function, *types, method, examples=12, **options):
+    check(function, *types, sizes=SIZES, examples=examples, kernel=f"({method}", **options)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("channels", "filters", "window", "strides", "dilations", "groups"),
+    [
+        (801, 37, (1, 1), 1, 1, 1),
+        (24, 401, (1, 1), 2, 1, 1),
+        (3, 21, (7, 7), 2, 1, 1),
+        (131, 5, (3, 3), (2, 1), 1, 1),
+        (2, 3, (2, 3), (1, 3), (3, 2), 1),
+        (18, 15, (3, 3), 1, 1, 3),
+        (5, 10, (3, 1), 1, 1, 5),
+        (1, 35, (800,), 31, 1, 1),
+        (12, 1, (5,), 1, 4, 1),
+        (3, 9, (2, 3, 2), (1, 2, 1), 1, 1),
+    ],
+)
+def test_direct_convolution(channels, filters, window, strides, dilations, groups, tiles):
+    def layer(x):
+        kernel = weights(filters, channels // groups, *window)
+        return biased(op.convolution(x, kernel, groups=groups, **geometry(window, strides, dilations)))
+
+    check_windows(layer, image(channels, len(window)), method="direct", tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "before", "after", "groups"),
+    [
+        ((16,), (8,), (1,), (4,), (4,), 1),
+        ((3,), (5,), (1,), (-3,), (-2,), 1),
+        ((5,), (4,), (6,), (7,), (0,), 3),
+        ((3, 3), (2, 2), (1, 1), (1, 1), (0, 0), 1),
+        ((1, 4), (1, 3), (1, 2), (0, 2), (0, -1), 9),
+        ((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), 1),
+    ],
+)
+@pytest.mark.parametrize("live", [False, True])
+def test_transposed_convolution(window, strides, dilations, before, after, groups, live, tiles):
+    shape = (9, 27 // groups, *window)
+
+    def layer(x, kernel=None):
+        settings = {"strides": strides, "dilations": dilations, "before": before, "after": after, "groups": groups}
+        return biased(op.transposed_convolution(x, kernel or weights(*shape), **settings))
+
+    types = [image(9, len(window)), *[f"float32{list(shape)}"] * live]
+    check_windows(layer, *types, method="direct", tiles=tiles, examples=8)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("channels", "filters", "window", "dilations", "tiling"),
+    [
+        (19, 37, (3, 3), 1, (4, 4)),
+        (300, 40, (3, 3), (2, 3), (2, 2)),
+        (16, 8, (1, 7), 1, (1, 4)),
+        (33, 70, (5,), 6, (6,)),
+        (1024, 1, (3,), 1, (6,)),
+        (16, 17, (1, 3, 2), 1, (1, 2, 3)),
+    ],
+)
+def test_winograd_convolution(channels, filters, window, dilations, tiling, tiles, monkeypatch):
+    monkeypatch.setattr(methods, "choose_tilings", lambda *_: tuple(map(Tiling, tiling, window)))
+
+    def layer(x):
+        return biased(op.convolution(x, weights(filters, channels, *window), **geometry(window, 1, dilations)))
+
+    check_windows(layer, image(channels, len(window)), method="Winograd", tiles=tiles)
+
+
+@pytest.mark.parametrize(
+    "tiling", [Tiling(points + 1 - taps, taps) for points in POINT_COUNTS for taps in range(2, points)], ids=repr
+)
+def test_every_tiling_is_exact_in_float64(tiling, monkeypatch):
+    monkeypatch.setattr("mindrt_cpu.native.windows.toom_cook.multiply_add", lambda a, b, c: a * b + c)
+    inputs, taps = weights(tiling.points, dtype="float64"), weights(tiling.window, dtype="float64")[::-1]
+    products = np.array(tiling.to_points(inputs)) * (tiling.filter_matrix() @ taps)
+    np.testing.assert_allclose(tiling.from_points(list(products)), np.correlate(inputs, taps), atol=1e-12)
+
+
+def three_by_three(x):
+    return op.convolution(x, weights(32, 32, 3, 3), **geometry((3, 3)))
+
+
+def test_winograd_is_chosen_where_it_pays_and_stays_accurate():
+    x = weights(1, 32, 40, 40)
+    model = mindrt.load(graph_of(three_by_three, "float32[1, 32, h, w]"))
+    assert "Winograd, in tiles of 4 x 4" in model.explain()
+    wide = graph_of(
+        lambda x: op.convolution(x, weights(32, 32, 3, 3).astype(float), **geometry((3, 3))), "float64[1, 32, h, w]"
+    )
+    exact = mindrt.load(wide).run({"input_0": x.astype(float)})["output_0"]
+    assert np.abs(model.run({"input_0": x})["output_0"] - exact).max() < 3e-6 * np.abs(exact).max()
+    assert "direct" in mindrt.load(graph_of(three_by_three, "float32[1, 32, 2, 2]")).explain()
+
+
+def test_without_winograd_an_infinity_reaches_only_its_own_windows():
+    x = weights(1, 32, 20, 20)
+    x[0, 0, 9, 9] = np.inf
+    model = mindrt.load(graph_of(three_by_three, "float32[1, 32, h, w]"), device_options={"winograd": False})
+    assert np.isinf(model.run({"input_0": x})["output_0"]).sum() == 32 * 9
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("channels", "window", "strides", "dilations", "live"),
+    [
+        (19, (3, 3), 1, 1, False),
+        (259, (5, 5), 2, 1, False),
+        (48, (7, 7), 1, 1, True),
+        (3, (3, 2), (1, 2), (2, 3), True),
+        (1, (9, 9), 1, 1, False),
+        (32, (31,), 1, 2, False),
+        (17, (2, 1, 3), 1, 1, False),
+    ],
+)
+def test_depthwise_convolution(channels, window, strides, dilations, live, tiles):
+    shape = (channels, 1, *window)
+
+    def layer(x, kernel=None):
+        settings = geometry(window, strides, dilations)
+        return biased(op.convolution(x, kernel or weights(*shape), groups=channels, **settings))
+
+    types = [image(channels, len(window)), *[f"float32{list(shape)}"] * live]
+    check_windows(layer, *types, method="channel by channel", tiles=tiles)
+
+
+def with_nans(x):
+    x.flat[::37] = np.nan
+    return [x]
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize("pool", [op.max_pool, op.sum_pool], ids=str)
+@pytest.mark.parametrize(
+    ("channels", "window", "strides", "dilations"),
+    [(35, (3, 3), 2, 1), ("c", (2, 2), 2, 1), (16, (12,), 5, 3), (2, (2, 2, 3), 1, 2)],
+)
+def test_pools(pool, channels, window, strides, dilations, tiles):
+    def layer(x):
+        return pool(x, window=window, **geometry(window, strides, dilations))
+
+    check_windows(layer, image(channels, len(window)), method="channel by channel", adjust=with_nans, tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+def test_weights_of_any_size_that_come_at_run_time(tiles):
+    def layer(x, kernel):
+        reach = tuple(taps - 1 for taps in kernel.shape[2:])
+        return op.convolution(x, kernel, strides=(1, 2), dilations=(1, 1), before=reach, after=(0, 0))
+
+    sizes = {**SIZES, "c": (0, 1, 5, 300), "f": (0, 1, 17, 40), "y": (1, 3), "x": (1, 2)}
+    check(layer, image("c", 2), "float32[f, c, y, x]", sizes=sizes, kernel="(direct", tiles=tiles)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_tensors(dtype):
+    def network(x):
+        x = op.convolution(x, weights(24, 3, 3, 3, dtype=dtype), **geometry((3, 3), 2))
+        depthwise = op.convolution(x, weights(24, 1, 3, 3, dtype=dtype), groups=24, **geometry((3, 3)))
+        dense = op.convolution(x, weights(40, 24, 3, 3, dtype=dtype), **geometry((3, 3)))
+        return depthwise, dense, op.max_pool(x, window=(2, 2), **geometry((2, 2), 2))
+
+    check_windows(network, image(3, 2, dtype), method="Winograd", examples=6)
+
+
+def test_an_empty_image_gives_what_its_padding_holds():
+    def layers(x):
+        settings = {"strides": (1, 1), "dilations": (1, 1), "before": (2, 1), "after": (0, 1)}
+        kernels = weights(40, 32, 3, 3), weights(5, 32, 1, 1), weights(32, 1, 3, 3)
+        convolutions = [op.convolution(x, it, groups=32 // it.shape[1], **settings) for it in kernels]
+        return [*map(biased, convolutions), op.max_pool(x, window=(2, 3), **settings)]
+
+    check(layers, image(32, 2), sizes={"n": (1, 2), "h": (0, 1, 5), "w": (0, 1, 5)})
+
+
+def test_padding_that_depends_on_the_size():
+    def layer(x):
+        total = tuple(dims.maximum((dims.ceil_divide(size, 2) - 1) * 2 + 3 - size, 0) for size in x.shape[2:])
+        settings = {"before": tuple(it // 2 for it in total), "after": tuple(it - it // 2 for it in total)}
+        return op.convolution(x, weights(8, 4, 3, 3), strides=(2, 2), dilations=(1, 1), **settings)
+
+    check_windows(layer, image(4, 2), method="direct")
+
+
+def test_inputs_that_are_slices_and_reversals():
+    def layers(x):
+        x = op.convolution(x, weights(40, 3, 1, 1), **geometry((1, 1)))
+        views = op.narrow(x, 1, 3, 20), op.narrow(x, 1, 0, 20, 2), op.flip(op.narrow(x, 1, 0, 20), 3)
+        kernels = weights(24, 20, 3, 3), weights(5, 20, 1, 1), weights(20, 1, 3, 3)
+        return [
+            op.convolution(view, it, groups=20 // it.shape[1], **geometry(it.shape[2:]))
+            for view in views
+            for it in kernels
+        ]
+
+    check_windows(layers, image(3, 2), method="Winograd", examples=6)
+
+
+def test_layers_that_differ_only_in_their_sizes_share_their_code():
+    def network(widths):
+        def layers(x):
+            for width in widths:
+                x = biased(op.convolution(x, weights(width, x.shape[1], 1, 1), **geometry((1, 1))))
+            return x
+
+        return graph_of(layers, f"float32[1, {widths[0]}, h, w]")
+
+    load_guarded(network([24, 32, 48, 24]))
+    assert load_guarded(network([24, 40, 72, 56, 96, 24])).stats().compiles == 1
+
+
+def test_a_window_too_large_for_the_table_is_left_to_numpy():
+    graph = graph_of(lambda x: op.sum_pool(x, window=(2,), **geometry((2,), 5000)), "float32[1, 2, t]")
+    model = mindrt.load(graph)
+    assert "too large for a native pool" in model.explain()
+    compare(model, mindrt.load(graph, device_options={"native": False}), [weights(1, 2, 10001)])
