@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from mindrt import operators as op
 from mindrt_cpu.native import jit
 from mindrt_cpu.native.cache import DiskCache
 from mindrt_cpu.native.target import host_target
 from tests.cpu.direct import Map, buffer, mapped, record, run
+from tests.cpu.guarded import check
 
 
 @pytest.fixture
@@ -80,3 +82,8 @@ def test_code_outlives_its_place_in_the_table(monkeypatch):
     x = np.arange(5000, dtype=np.float32)
     np.testing.assert_array_equal(mapped("double", x), x * 2)
     assert len(jit._loaded) == 1
+
+
+def test_code_for_a_multiple_of_the_vector_is_not_reused_for_other_sizes():
+    check(op.negative, "float32[n, 32]", examples=3)
+    check(op.negative, "float32[n]")

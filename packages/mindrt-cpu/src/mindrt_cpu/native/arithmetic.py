@@ -8,7 +8,7 @@ import operator as python
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mindrt.backend import Operator, operators
+from mindrt.backend import Operator, dtypes, operators
 from mindrt_cpu.native.codegen import (
     INT32,
     INT64,
@@ -140,6 +140,13 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.where: select,
     operators.relayout: lambda x: x,
 }
+
+CHEAPER_BY_A_CONSTANT = {
+    **dict.fromkeys((operators.power, operators.maximum, operators.minimum), dtypes.FLOATS),
+    **dict.fromkeys((operators.divide, operators.remainder, operators.fmod), dtypes.INTEGERS),
+    **dict.fromkeys((operators.shift_left, operators.shift_right), dtypes.INTEGERS),
+}
+"""The operators, with their dtypes, that take fewer instructions where the right operand is known."""
 
 FIXED_POWERS: dict[float, Callable[[Value], Value]] = {
     -2: lambda x: 1 / (x * x),

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from mindrt.backend import DType, LoopNest, dtypes, loops
 from mindrt.backend import operators as op
-from mindrt_cpu.native.arithmetic import ELEMENTWISE, FIXED_POWERS, converted
+from mindrt_cpu.native.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.codegen import INT64, TYPES, UINT64, Index, Pointer, Type, Value, select, vector_of
-from mindrt_cpu.native.program import KernelCode, Memory
+from mindrt_cpu.native.program import Held, KernelCode, Memory
 
 
 def element_of(dtype: DType) -> Type:
@@ -26,18 +28,36 @@ class Body:
 
     @staticmethod
     def of(nest: LoopNest, inputs: Mapping[int, Memory], outputs: Sequence[Memory]) -> Body:
-        """Numbers the memory in order of use, so that nests which differ in nothing else share their code."""
-        read = list(dict.fromkeys(step.input for step in nest.steps if isinstance(step, loops.Load)))
+        """Numbers the memory in order of use and moves constants into it, so that more nests share their code."""
+        memories: list[Memory] = []
+
+        def load(dtype: DType, memory: Memory, access: loops.Access) -> loops.Load:
+            if memory not in memories:
+                memories.append(memory)
+            return loops.Load(dtype, memories.index(memory), access)
+
+        steps, literal = list(nest.steps), _literals(nest)
+        for number, step in enumerate(steps):
+            if isinstance(step, loops.Load):
+                steps[number] = load(step.dtype, inputs[step.input], step.access)
+            elif isinstance(step, loops.Scalar) and number not in literal and step.value not in (0, 1):
+                held = Held(np.frombuffer(step.data, step.dtype), element_of(step.dtype))
+                steps[number] = load(step.dtype, held, loops.Access((0,) * len(nest.extents)))
         written = list(dict.fromkeys(store.output for store in nest.stores))
-        steps = (replace(it, input=read.index(it.input)) if isinstance(it, loops.Load) else it for it in nest.steps)
-        stores = (replace(store, output=written.index(store.output)) for store in nest.stores)
-        nest = LoopNest(nest.extents, tuple(steps), tuple(stores), nest.reduced)
-        return Body(nest, tuple(inputs[index] for index in read), tuple(outputs[index] for index in written))
+        stores = tuple(replace(store, output=written.index(store.output)) for store in nest.stores)
+        renumbered = LoopNest(nest.extents, tuple(steps), stores, nest.reduced)
+        return Body(renumbered, tuple(memories), tuple(outputs[index] for index in written))
 
     def reordered(self, order: Sequence[int]) -> Body:
         """The same work with the axes nested in another order."""
         extents = tuple(self.nest.extents[axis] for axis in order)
         return replace(self, nest=self.nest.with_axes(extents, lambda strides: tuple(strides[axis] for axis in order)))
+
+
+def _literals(nest: LoopNest) -> set[int]:
+    """The steps that make for cheaper instructions if they are constants."""
+    computed = (step for step in nest.steps if isinstance(step, loops.Compute))
+    return {it.operands[-1] for it in computed if it.dtype in CHEAPER_BY_A_CONSTANT.get(it.operator, ())}
 
 
 def needed_for(nest: LoopNest, wanted: Iterable[int], known: Iterable[int] = ()) -> list[int]:

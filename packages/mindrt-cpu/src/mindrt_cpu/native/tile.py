@@ -60,6 +60,11 @@ class Tile:
                     multiply_add(factor, vector, total) if total.type.is_float else total + _pairs(factor, vector)
                 )
 
+    def add(self, other: Tile) -> None:
+        for totals, others in zip(self.sums, other.sums, strict=True):
+            for total, more in zip(totals, others, strict=True):
+                total += more
+
     def load(self, sums: Pointer) -> None:
         for place, total in enumerate(total for totals in self.sums for total in totals):
             total.set((sums + place * self._lanes).load(self._lanes))
@@ -150,15 +155,24 @@ class _MultiplyPanel:
     ) -> None:
         k = panel.code
         step_elements = k.target.panel_width * depths_per_step(self.element)
-        whole = depth & -_UNROLLED
-        with k.loop(0, whole, _UNROLLED) as first:
+        # LLVM would reassociate the sums of unrolled integer steps, and run out of registers.
+        unrolled = _UNROLLED if self.element.is_float else 1
+        whole = depth & -unrolled
+        # A low tile has too few sums to hide their latency, so a second one takes every other step.
+        turns = [tile, Tile(k, len(rows))] if unrolled > 1 and 2 * len(rows) < k.target.tile_rows else [tile]
+        with k.loop(0, whole, unrolled) as first:
             upcoming = k.pointer(ahead, UINT8)
             upcoming.prefetch(level=2)
-            with k.when(step * _UNROLLED > CACHE_LINE):
-                for offset in range(CACHE_LINE, _UNROLLED * step_elements * self.element.itemsize, CACHE_LINE):
-                    (upcoming + offset).prefetch(level=2)
-            ahead += step * _UNROLLED
-            for i in (first + offset for offset in range(_UNROLLED)):
+            if further := range(CACHE_LINE, unrolled * step_elements * self.element.itemsize, CACHE_LINE):
+                with k.when(step * unrolled > CACHE_LINE):
+                    for offset in further:
+                        (upcoming + offset).prefetch(level=2)
+            ahead += step * unrolled
+            for offset in range(unrolled):
+                i = first + offset
+                turns[offset % len(turns)].step([row + i * stride for row in rows], panel + i * step_elements)
+        for other in turns[1:]:
+            tile.add(other)
+        if unrolled > 1:
+            with k.loop(whole, depth) as i:
                 tile.step([row + i * stride for row in rows], panel + i * step_elements)
-        with k.loop(whole, depth) as i:
-            tile.step([row + i * stride for row in rows], panel + i * step_elements)
