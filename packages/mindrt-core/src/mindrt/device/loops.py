@@ -244,6 +244,8 @@ class FusionSupport:
     anchors: Set[Operator] = frozenset()
     bare_anchors: Set[Operator] = frozenset()
     """Those anchors that read and write through strides, but compute no epilogue."""
+    bias_anchors: Set[Operator] = frozenset()
+    """Those whose epilogue can only be the addition of a vector along the last axis, and which write densely."""
     gathers: bool = True
     """Whether it has `CheckedIndex` steps."""
     most_nodes: int = 64

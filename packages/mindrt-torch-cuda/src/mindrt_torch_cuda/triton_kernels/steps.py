@@ -24,6 +24,7 @@ def fusion_support(programs: Programs) -> FusionSupport:
         dtypes=programs.dtypes,
         anchors={op.matmul, op.attention},
         bare_anchors={op.attention},
+        bias_anchors={op.matmul},
         most_nests=16,
     )
 
