@@ -94,6 +94,12 @@ class Builder:
         for output in node.outputs:
             if output.known_type and output.rank > MOST_AXES:
                 raise OperandError(f"{self.place}: the result has {output.rank} axes, and the limit is {MOST_AXES}.")
+        if node.defines and operator.fusion is Fusion.OPAQUE and not (operator.effects or operator.random):
+            # Nothing speaks of its new sizes yet, so an earlier twin can stand in for it, sizes and all.
+            key = (operator, inputs, frozenset(attributes.items()))
+            if key not in self._known:
+                self._known[key] = self._keep(node)
+            return self._known[key]
         return self.append(node)
 
     def append(self, node: Node) -> tuple[Value, ...]:
