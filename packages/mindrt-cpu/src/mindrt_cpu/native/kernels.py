@@ -32,7 +32,7 @@ from mindrt_cpu.native.program import Buffer, Description, Held, Program, Role, 
 from mindrt_cpu.native.recipes import RECIPES
 from mindrt_cpu.native.site import Frame, Site, densified
 from mindrt_cpu.native.steps import element_of
-from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault
+from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault, machinery
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ class NativeKernel(_TapeKernel):
         self.parts = [_Part(compile_program(it, self._compiler), nest) for it, nest in described]
         self.note = "".join(getattr(it, "note", "") for it, _ in described)
         self.workspaces = tuple(frame.workspaces)
+        machinery(self._compiler)  # now, since `resize` must not compile
 
     def _describe(self, frame: Frame) -> Iterator[tuple[Description, LoopNest | None]]:
         for nest in self._nests or [None]:

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mindrt_cpu.native.codegen import INT32, INT64, Code, Index, Pointer, Value
-from mindrt_cpu.native.jit import Compiler
+from mindrt_cpu.native.jit import Function
 from mindrt_cpu.native.program import SCRATCH_BYTES
 
 _SPIN_NANOSECONDS = 500_000
@@ -123,7 +123,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     """`(pool, seat number, scratch)`: a worker's life. It never returns."""
 
     def emit(self, k: Code) -> None:
@@ -172,17 +172,20 @@ class Pool:
         self._threads = 1
         self._starting = threading.Lock()
 
-    def enlist(self, threads: int, compiler: Compiler) -> int:
-        """Have up to `threads` threads ready, counting the caller, and return how many that is."""
+    def enlist(self, threads: int, work: Function) -> int:
+        """Have up to `threads` threads ready, counting the caller, and return how many that is.
+
+        `work` is the compiled `Work`.
+        """
         threads = min(threads, self.size)
         if threads > self._threads:
             with self._starting:
                 for number in range(self._threads, threads):
-                    self._start_worker(number, compiler)
+                    self._start_worker(number, work)
         return threads
 
-    def _start_worker(self, number: int, compiler: Compiler) -> None:
-        function, scratch = compiler.routine(_Work()), Pages(SCRATCH_BYTES)
+    def _start_worker(self, number: int, function: Function) -> None:
+        scratch = Pages(SCRATCH_BYTES)
         # Workers outlive the interpreter's shutdown, which must not free what they use.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, function, scratch)))
         work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(function.address)

@@ -15,11 +15,11 @@ import enum
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from mindrt.backend import Array, Dim, Expression, Operator
+from mindrt.backend import Array, Dim, Expression, Operator, Symbol
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
 from mindrt_cpu.native.jit import Compiler, Function
 from mindrt_cpu.native.target import Target
@@ -27,6 +27,8 @@ from mindrt_cpu.native.target import Target
 PLANNING = -1
 SCRATCH_BYTES = 2 << 20
 """What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
+_PLAIN = (int, float, str, bytes, enum.Enum, Type, Operator, np.generic, np.dtype, type(None))
+T = TypeVar("T")
 
 
 class Role(enum.Enum):
@@ -114,7 +116,7 @@ class KernelCode(Code):
         """How many threads will share the chunks."""
         self._scratch, self._scratch_used = self.pointer(scratch, UINT8), 0
         self._fault = self.pointer(fault, INT64)
-        words = self.pointer(block, INT64)
+        words, description = self.pointer(block, INT64), _anonymous(description, {})
         self._arguments = {argument: words[place] for place, argument in enumerate(_analyse(description)[1])}
         description.emit(self)
 
@@ -182,17 +184,38 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
     places: dict[Argument, int] = {}
 
     def spell(part: object) -> str:
-        if isinstance(part, int | float | str | bytes | enum.Enum | Type | Operator | np.generic | np.dtype | None):
+        if isinstance(part, _PLAIN):
             return repr(part)
-        if isinstance(part, Expression):
-            return f"${places.setdefault(part, len(places))}"
-        if isinstance(part, Buffer | Held):
-            return f"@{places.setdefault(part, len(places))}:{part.element!r}"
         if isinstance(part, tuple):
             return f"({','.join(map(spell, part))})"
-        if dataclasses.is_dataclass(part):
-            fields = (getattr(part, it.name) for it in dataclasses.fields(part) if it.compare)
-            return type(part).__qualname__ + spell(tuple(fields))
-        raise TypeError(f"a kernel's description cannot hold a {type(part).__name__}")
+        if isinstance(part, Expression):
+            return f"{_multiple(part)}${places.setdefault(part, len(places))}"
+        if isinstance(part, Buffer | Held):
+            return f"@{places.setdefault(part, len(places))}:{part.element!r}"
+        return type(part).__qualname__ + spell(tuple(_fields(part).values()))
 
     return spell(description), tuple(places)
+
+
+def _anonymous(part: T, stand_ins: dict[Expression, Dim]) -> T:
+    """`part` with sizes of which nothing is known but what `_analyse` spells, since its code will serve others too."""
+    result: object = part
+    if isinstance(part, Expression):
+        result = stand_ins.setdefault(part, Symbol("size", bounds=(-(2**63), 2**63)) * _multiple(part))
+    elif isinstance(part, tuple):
+        result = tuple(_anonymous(it, stand_ins) for it in part)
+    elif dataclasses.is_dataclass(part) and not isinstance(part, (*_PLAIN, Buffer, Held, type)):
+        result = dataclasses.replace(part, **{name: _anonymous(it, stand_ins) for name, it in _fields(part).items()})
+    return cast("T", result)
+
+
+def _fields(part: object) -> dict[str, object]:
+    if not dataclasses.is_dataclass(part):
+        raise TypeError(f"a kernel's description cannot hold a {type(part).__name__}")
+    return {it.name: getattr(part, it.name) for it in dataclasses.fields(part) if it.compare}
+
+
+@functools.lru_cache(maxsize=1024)
+def _multiple(size: Expression) -> int:
+    """What a size is sure to be a multiple of. It spares many kernels their code for part of a vector."""
+    return next(factor for factor in (32, 8, 1) if size % factor == 0)

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from mindrt.backend import Array, Dim
 from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value
-from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.pool import Pages, Share, now, process_pool
+from mindrt_cpu.native.jit import Compiler, Function
+from mindrt_cpu.native.pool import Pages, Share, Work, now, process_pool
 from mindrt_cpu.native.program import PLANNING, SCRATCH_BYTES, Argument, Buffer, Fault, Held, Passed, Program
 
 MOST_ARGUMENTS = 1024
@@ -104,11 +104,15 @@ class TapeFault(Exception):
         self.step, self.site, self.value = step, site, value
 
 
+def machinery(compiler: Compiler) -> tuple[Function, Function]:
+    """The code that walks a tape and that of the pool's workers."""
+    return compiler.routine(_Walk()), compiler.routine(Work())
+
+
 class Tape:
     """Immutable, so any number of runs may walk it at once."""
 
     def __init__(self, steps: Iterable[Step], compiler: Compiler) -> None:
-        self._compiler = compiler
         self._programs: list[Program] = []
         self._held: list[Held] = []
         self._starts: list[int] = []
@@ -136,13 +140,13 @@ class Tape:
         self._table.append(0)
         self.dims = tuple(places)
         """The sizes whose values `run` needs."""
-        self._walker = compiler.routine(_Walk())
+        self._walker, self._work = machinery(compiler)
         self._walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._walker.address)
 
     def run(self, sizes: array[int], arrays: Sequence[Array], threads: int, check: Callable[[], object]) -> None:
         """Run every kernel on `arrays`, which are dense. `check` is called now and then, and may raise to stop."""
         pool = process_pool()
-        table, threads = self._table.buffer_info()[0], pool.enlist(threads, self._compiler)
+        table, threads = self._table.buffer_info()[0], pool.enlist(threads, self._work)
         header = (table, sizes.buffer_info()[0], pool.address, threads, _caller.scratch.address, 0, 0, 0, 0)
         frame = array("q", [*header, *map(id, arrays)])
         while not self._walk(frame.buffer_info()[0]):
