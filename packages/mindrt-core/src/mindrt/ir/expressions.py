@@ -13,6 +13,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -23,6 +24,8 @@ Terms: TypeAlias = dict[Monomial, int]
 LARGEST_SIZE = 2**48
 _MOST_TERMS = 256
 _PRINTED_DEPTH = 6
+_REMEMBERED_RESULTS = 2048
+"""Of each operation. A compilation works out the same few sizes and strides again and again."""
 _serials = itertools.count()
 
 
@@ -51,15 +54,10 @@ class Expression:
         raise TypeError(f"the size {self} is not known until the graph runs")
 
     def __add__(self, other: Dim) -> Dim:
-        total = Counter(terms_of(self))
-        total.update(terms_of(other))
-        return from_terms(total)
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        left, right = terms_of(self), terms_of(other)
-        if isinstance(other, Expression) and len(left) * len(right) > _MOST_TERMS:
-            return call(_PRODUCT, self, other)
-        return from_terms(_multiply(left, right))
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -193,6 +191,22 @@ def call(function: Function, *arguments: Dim) -> Dim:
     return low if low == high else result
 
 
+@lru_cache(_REMEMBERED_RESULTS)
+def _sum(first: Expression, second: Dim) -> Dim:
+    total = Counter(terms_of(first))
+    total.update(terms_of(second))
+    return from_terms(total)
+
+
+@lru_cache(_REMEMBERED_RESULTS)
+def _product(first: Expression, second: Dim) -> Dim:
+    left, right = terms_of(first), terms_of(second)
+    if isinstance(second, Expression) and len(left) * len(right) > _MOST_TERMS:
+        return call(_PRODUCT, first, second)
+    return from_terms(_multiply(left, right))
+
+
+@lru_cache(_REMEMBERED_RESULTS)
 def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `//`, except that a zero divisor gives no error: the check that forbids it has the better message.
 
