@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from mindrt.ir import Array, Fusion, Shape, Value, ValueType, dims, dtypes, new_size, operator, require
-from mindrt.operators.elementwise import add, multiply
-from mindrt.operators.movement import iota, narrow, scalar_of, squeeze
+from mindrt.ir import Array, Dim, Fusion, Shape, Value, ValueType, dims, dtypes, new_size, operator, require
+from mindrt.operators.elementwise import add, clip, minimum, multiply, remainder, subtract
+from mindrt.operators.movement import arange, concat, iota, narrow, pad, scalar_of, squeeze
 from mindrt.operators.rules import common_dtype, require_axes, same_size, with_size
 
 Combine = Literal["replace", "add", "multiply", "maximum", "minimum"]
@@ -30,6 +30,32 @@ def _(x: Array, indices: Array, *, axis: int) -> Array | None:
     if not all(isinstance(index, int) and -size <= index < size for index in indices.flat):
         return None
     return np.asarray(np.take(x, indices.astype(np.int64), axis), object)
+
+
+@pad.decomposes
+def _(x: Value, fill: Value, *, before: Shape, after: Shape, mode: str) -> Value | None:
+    """Padding that repeats elements gathers them. Along the last padded axis only the borders need that."""
+    axes = [axis for axis in range(x.rank) if (before[axis], after[axis]) != (0, 0)]
+    if mode == "constant" or not axes:
+        return None
+    *outer, last = axes
+
+    def stretch(x: Value, axis: int, start: Dim, count: Dim) -> Value:
+        return take(x, _repeated_positions(arange(start, count), x.shape[axis], mode), axis=axis)
+
+    for axis in outer:
+        x = stretch(x, axis, -before[axis], before[axis] + x.shape[axis] + after[axis])
+    return concat(
+        stretch(x, last, -before[last], before[last]), x, stretch(x, last, x.shape[last], after[last]), axis=last
+    )
+
+
+def _repeated_positions(positions: Value, size: Dim, mode: str) -> Value:
+    if mode == "edge":
+        return clip(positions, 0, scalar_of(size - 1))
+    period = scalar_of(dims.maximum(size if mode == "wrap" else 2 * size - 2, 1))
+    within = remainder(positions, period)
+    return within if mode == "wrap" else minimum(within, subtract(period, within))
 
 
 def _require_alike_but_for(axis: int, x: Value, indices: Value) -> None:
