@@ -59,10 +59,11 @@ class OpActor:
     def run_op_data(self, batch: Sequence[OpData], frame: Frame) -> None:
         inbox = self._inbox(frame)
         slots = inbox.slots
-        for input, value in batch:
+        for data in batch:
+            input = data.input
             if slots[input] is not None:
                 raise RunError(f"{self.name} got a second message for input {input} in run {frame.context.sequence}.")
-            slots[input] = value
+            slots[input] = data.value
         self._count(len(batch), inbox, frame)
 
     def run_op_control(self, frame: Frame) -> None:

@@ -35,10 +35,12 @@ class BranchActor(_ControlActor):
         super().__init__(node, device)
         self._if_true = compile(node.attribute("if_true", Graph))
         self._if_false = compile(node.attribute("if_false", Graph))
+        self._equals = node.attributes["equals"]
         self._boundary = 1 + len(self._if_true.entry.outputs)
 
     def run(self, frame: Frame, inputs: Slots) -> None:
-        if self._scalar(frame, inputs[0], "the condition"):
+        condition = self._scalar(frame, inputs[0], "the condition")
+        if condition if self._equals is None else condition == self._equals:
             body, operands = self._if_true, inputs[1 : self._boundary]
         else:
             body, operands = self._if_false, inputs[self._boundary :]

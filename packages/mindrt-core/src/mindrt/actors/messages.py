@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ class ControlArrow(NamedTuple):
     destination: OpActor
 
 
-class OpData(NamedTuple):
+@dataclass(slots=True)
+class OpData:
     """One value on its way to an input: a tensor, or the plan that an infer actor made."""
 
     input: int

@@ -23,15 +23,19 @@ from mindrt.ir import (
     require,
 )
 from mindrt.ir.scope import current
+from mindrt.operators.elementwise import equal
 
 Body = Callable[..., Sequence[Value]]
 
 
 @operator(Fusion.STRUCTURAL)
 def branch(
-    condition: Value, *captured: Value, if_true: Graph, if_false: Graph, results: "Results"
+    condition: Value, *captured: Value, if_true: Graph, if_false: Graph, results: "Results", equals: int | None = None
 ) -> Sequence[ValueType | None]:
-    """Runs one body. The inputs after `condition` are those of `if_true`, then those of `if_false`."""
+    """Runs one body. The inputs after `condition` are those of `if_true`, then those of `if_false`.
+
+    Given `equals`, the condition is an integer, and holds if it is that one.
+    """
     return results.types()
 
 
@@ -145,7 +149,18 @@ def cond(condition: Value, if_true: Body, if_false: Body) -> Sequence[Value]:
     )
     # A branch that cannot take these types is often the one that the condition rules out: it fails only if taken.
     yes, no = (body if isinstance(body, Graph) else _failing(body, len(first.outputs)) for body in bodies)
-    return branch.many(condition, *captured, if_true=yes, if_false=no, results=results)
+    subject, equals = _as_switch(condition)
+    return branch.many(subject, *captured, if_true=yes, if_false=no, results=results, equals=equals)
+
+
+def _as_switch(condition: Value) -> tuple[Value, int | None]:
+    """The host has to read a condition anyway. If it compares an integer with a constant, that then needs no launch."""
+    node = condition.producer
+    if node and node.operator is equal and node.inputs[0].dtype in dtypes.INTEGERS:
+        for subject, other in (node.inputs, node.inputs[::-1]):
+            if other.scalar is not None:
+                return subject, int(other.scalar)
+    return condition, None
 
 
 def _failing(error: OperandError, count: int) -> Graph:
