@@ -110,11 +110,9 @@ class ExportedSource:
     def _describe(self, size: torch.SymInt) -> tuple[str, ValueRanges[sympy.Expr]]:
         expression = size.node.expr
         allowed = self._program.range_constraints.get(expression) or size.node.shape_env.bound_sympy(expression)
-        names = {
-            symbol: sympy.Symbol(self._size_names.get(symbol.name, symbol.name)) for symbol in expression.free_symbols
-        }
+        name = self._size_names.get(str(expression), str(expression))
         # Export traces as if every size were at least 2, and then lets its programs take 0 and 1 too.
-        return str(expression.xreplace(names)), ValueRanges(allowed.lower if allowed.lower > 2 else 0, allowed.upper)
+        return name, ValueRanges(allowed.lower if allowed.lower > 2 else 0, allowed.upper)
 
     def _named_outputs(self, importer: Importer, returned: Iterable[object]) -> Iterable[tuple[str, Value]]:
         names = iter(_output_names(self._program))
@@ -147,17 +145,17 @@ def _plain(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 
 def _size_names(program: ExportedProgram) -> dict[str, str]:
-    """What the user called each symbol, in `torch.export.Dim`. A saved program has lost these names."""
+    """What the user called each size, in `torch.export.Dim`. A saved program has lost these names."""
     for node in program.graph.find_nodes(op="placeholder"):
         for size in getattr(node.meta.get("val"), "shape", ()):
             if isinstance(size, torch.SymInt):
                 environment = size.node.shape_env
                 given = environment.source_name_to_debug_name
                 return {
-                    symbol.name: given[source.name]
+                    str(environment.replace(symbol)): given[source.name]
                     for symbol, sources in environment.var_to_sources.items()
                     for source in sources
-                    if given.get(source.name, "").isidentifier()
+                    if source.name in given
                 }
     return {}
 
