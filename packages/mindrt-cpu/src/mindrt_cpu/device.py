@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindrt.backend import Array, Declined, DeviceContext, FunctionKernel, Kernel, Layout, Node, ValueType
+from mindrt.backend import Array, Declined, DeviceContext, FunctionKernel, Kernel, Layout, Node, Options, ValueType
 from mindrt.backend import operators as op
+from mindrt_cpu.buffers import Recycler
 from mindrt_cpu.numpy_kernels import NUMPY_KERNELS
-
-_CACHE_LINE = 64
-_WORTH_ALIGNING = 1 << 16
-"""Bytes. Finding an array's address takes a microsecond, which a small array does not win back."""
 
 
 class NumpyDevice(DeviceContext):
     """The complete, readable base of the backend."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._recycler = Recycler()
 
     def upload(self, array: Array) -> Array:
         return array
@@ -32,11 +33,10 @@ class NumpyDevice(DeviceContext):
         if layout.order:
             physical = self.empty(ValueType(type.dtype, layout.physical_shape(type.shape)), Layout())
             return physical.transpose(sorted(range(len(layout.order)), key=layout.order.__getitem__))
-        array: Array = np.empty(type.shape, type.dtype)  # type: ignore[arg-type]  # the sizes are numbers by now
-        if array.nbytes < _WORTH_ALIGNING:
-            return array
-        room = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-        return np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _CACHE_LINE)
+        return self._recycler.empty(type.shape, type.dtype)  # type: ignore[arg-type]  # the sizes are numbers by now
+
+    def trim(self) -> None:
+        self._recycler.trim()
 
     def kernel(self, node: Node) -> Kernel | Declined:
         return self.plain_kernel(node)
