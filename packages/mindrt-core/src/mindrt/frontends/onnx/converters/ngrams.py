@@ -35,12 +35,11 @@ def count_ngrams(
         else:
             parts.append(op.full((rows.shape[0], len(grams)), 0, dtypes.FLOAT32))
     found = op.concat(*parts, axis=1)
+    found = op.minimum(found, 1) if mode == "IDF" else found
+    found = op.multiply(found, constant(weights, dtypes.FLOAT32)) if weights and mode != "TF" else found
     empty = op.full((rows.shape[0], max(ngram_indexes) + 1), 0, dtypes.FLOAT32)
     places = op.broadcast_to(constant(ngram_indexes, dtypes.INT64), shape=found.shape)
     counts = op.scatter_along_axis(empty, places, found, axis=1, combine="add")
-    counts = op.minimum(counts, 1) if mode == "IDF" else counts
-    # The weights go by position in the output, as in ONNX's reference implementation and in onnxruntime.
-    counts = op.multiply(counts, constant(weights, dtypes.FLOAT32)) if weights and mode != "TF" else counts
     return op.reshape(counts, shape=(*x.shape[:-1], counts.shape[1]))
 
 
