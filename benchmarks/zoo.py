@@ -152,7 +152,8 @@ TEXT_SIZES = ((1, 16), (3, 37), (2, 128), (1, 1))
 
 MODELS = {
     "minilm": Entry(on_hub(MINILM, "onnx/model.onnx"), sentences, TEXT_SIZES),
-    "minilm-int8": Entry(on_hub(MINILM, "onnx/model_quantized.onnx"), sentences, TEXT_SIZES),
+    # One rounding that goes the other way spreads through the later layers: the two peers differ by 0.05.
+    "minilm-int8": Entry(on_hub(MINILM, "onnx/model_quantized.onnx"), sentences, TEXT_SIZES, tolerance=0.1),
     "resnet50": Entry(exported("resnet50"), images, ((1, 224, 224), (2, 97, 130), (3, 64, 64))),
     "smollm2": Entry(exported("smollm2"), decoding_step, ((1, 1, 64), (1, 9, 0), (2, 3, 17))),
     "piper": Entry(PIPER, phonemes, ((60,), (7,), (23,))),

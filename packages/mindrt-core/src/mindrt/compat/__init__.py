@@ -1,0 +1,1 @@
+"""Fronts through which other libraries use mindrt."""

@@ -1,0 +1,193 @@
+"""`InferenceSession`, over one Model."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
+
+from mindrt.compat.onnxruntime.binding import IOBinding
+from mindrt.compat.onnxruntime.options import RunOptions, SessionOptions, outcome
+from mindrt.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose_provider
+from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
+from mindrt.compat.onnxruntime.values import OrtValue, type_name
+from mindrt.errors import InputError, MindrtError
+from mindrt.feeds import overridden_by
+from mindrt.frontends.onnx import open_source
+from mindrt.frontends.onnx.syntax import Description
+from mindrt.ir import Array
+from mindrt.ir.signature import TensorType
+from mindrt.model import Model
+from mindrt.observers import Profiler
+from mindrt.options import Options
+from mindrt.runner import Result
+
+Item = TypeVar("Item")
+UserData = TypeVar("UserData")
+Feeds = Mapping[str, object]
+ModelMetadata = Description
+
+_SHRINK = "memory.enable_memory_arena_shrinkage"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: ProviderOptions | None = None,
+        **kwargs: object,
+    ) -> None:
+        """`kwargs` steer onnxruntime's own optimisers and retries, and are ignored."""
+        source = open_source(path_or_bytes)
+        if source is None:
+            raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
+        self._source = source
+        self._session_options = sess_options or SessionOptions()
+        self._profilers = [Profiler()] if self._session_options.enable_profiling else []
+        self._started = time.time_ns()
+        self._compile(providers, provider_options)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
+    ) -> list[Array]:
+        return cast("list[Array]", self._fetch(output_names, input_feed, run_options, to_host=True))
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self._fetch(output_names, input_dict_ort_values, run_options, to_host=True)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feeds,
+        callback: Callable[[list[Array], UserData, str], object],
+        user_data: UserData,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """`callback` gets the outputs and an empty string, or no outputs and the error's message."""
+        model, feeds = self._prepare(input_feed)
+        overridden_by(feeds, model._signature)  # onnxruntime raises for a missing input at once
+
+        def finish(future: Future[dict[str, Array]]) -> None:
+            try:
+                outputs, message = _in_order(outcome(future), output_names), ""
+            except MindrtError as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        submit = partial(model.submit, feeds, outputs=output_names or None, observers=self._profilers)
+        (run_options or RunOptions())._start(submit).add_done_callback(finish)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._session is not self:
+            raise InputError("an IOBinding must be used with the session that made it.")
+        iobinding._run(run_options)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._describe(self._signature.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._describe(self._signature.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return self._describe(self._signature.optional)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._source.description
+
+    def get_session_options(self) -> SessionOptions:
+        return self._session_options
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        options = {self._provider.name: dict(self._provider.options)}
+        options.setdefault(CPU, {})  # where declined nodes run
+        return options
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
+    ) -> None:
+        self._compile(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """A run that fails is never tried again on another provider."""
+
+    enable_fallback = disable_fallback
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._started
+
+    def end_profiling(self) -> str:
+        """Write the trace of the runs so far, and return its file's name, which is empty if profiling is off."""
+        if not self._profilers:
+            return ""
+        started = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._started / 1e9))
+        name = f"{self._session_options.profile_file_prefix}_{started}_{self._started // 10**6 % 1000:03}.json"
+        profiler, self._profilers = self._profilers[0], []
+        Path(name).write_text(json.dumps(profiler.trace()["traceEvents"]))  # a bare list, as onnxruntime writes it
+        return name
+
+    def _compile(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
+        provider = choose_provider(providers or self._session_options._providers, provider_options)
+        model = Model(self._source, Options(**self._session_options._keywords() | provider.keywords()))
+        self._provider, self._model, self._signature = provider, model, model._signature
+        self._on_host = provider.name == CPU
+        self._shared_sizes = shared_sizes(model.inputs)
+
+    def _describe(self, types: Mapping[str, TensorType]) -> list[NodeArg]:
+        fixed = self._session_options._sizes
+        return [
+            NodeArg(name, type_name(type.dtype), [fixed.get(str(size), size) for size in type.shape or ()])
+            for name, type in types.items()
+        ]
+
+    def _prepare(self, input_feed: Feeds) -> tuple[Model, Feeds]:
+        feeds = {
+            name: feed._data if isinstance(feed, OrtValue) else feed
+            for name, feed in input_feed.items()
+            if feed is not None
+        }
+        if disagree(self._shared_sizes, feeds):
+            self._model, self._shared_sizes = Model(without_size_names(self._source), self._model._options), []
+        return self._model, feeds
+
+    def _fetch(
+        self, names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None, to_host: bool
+    ) -> list[Result]:
+        model, feeds = self._prepare(input_feed)
+        if run_options is None:
+            return _in_order(model.run(feeds, outputs=names or None, to_host=to_host, observers=self._profilers), names)
+        # Only a submitted run can be stopped from another thread.
+        submit = partial(model.submit, feeds, outputs=names or None, to_host=to_host, observers=self._profilers)
+        results = outcome(run_options._start(submit))
+        if run_options._entries.get(_SHRINK):
+            model.trim()
+        return _in_order(results, names)
+
+
+def _in_order(results: Mapping[str, Item], names: Sequence[str] | None) -> list[Item]:
+    return [results[name] for name in names or results]

@@ -1,0 +1,124 @@
+"""`OrtValue`: a tensor on the host or on a device."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+from onnx import TensorProto
+
+import mindrt
+from mindrt.errors import InputError, UnsupportedError
+from mindrt.frontends.onnx.element_types import DTYPES, dtype_of
+from mindrt.ir import Array, DType
+
+ElementType = int | npt.DTypeLike
+"""One of ONNX's numbers, or a NumPy type."""
+
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def type_name(dtype: DType | None) -> str:
+    code = TensorProto.UNDEFINED if dtype is None else _CODES[dtype]
+    return f"tensor({TensorProto.DataType.Name(code).lower()})"
+
+
+def _dtype(element_type: ElementType) -> DType:
+    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
+class OrtValue:
+    """On the host it shares the memory of the array that it was made from."""
+
+    def __init__(self, data: Array | mindrt.Tensor) -> None:
+        if data.dtype not in _CODES:
+            raise UnsupportedError(f"mindrt has no tensors of {data.dtype}.")
+        self._data = data
+
+    @classmethod
+    def ortvalue_from_numpy(cls, array: Array, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+        on_host = device_type.lower() == "cpu"
+        return cls(array if on_host else mindrt.tensor(array, device=f"{device_type.lower()}:{device_id}"))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, array: Array, /, onnx_element_type: int) -> OrtValue:
+        return cls(array.view(dtype_of(onnx_element_type)))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: ElementType, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
+
+    @classmethod
+    def from_dlpack(cls, data: Array, /) -> OrtValue:
+        return cls(np.from_dlpack(data))
+
+    @classmethod
+    def _at(cls, address: int, shape: Sequence[int], element_type: ElementType, device_type: str) -> OrtValue:
+        """Over memory that the caller owns, and must keep alive."""
+        if device_type.lower() != "cpu":
+            raise UnsupportedError(f"mindrt takes no raw pointers to {device_type} memory: bind an OrtValue instead.")
+        dtype = _dtype(element_type)
+        size = math.prod(shape) * dtype.itemsize
+        if min(shape, default=0) < 0 or (size and not address):
+            raise InputError(f"there can be no buffer of shape {list(shape)} at the address {address}.")
+        return cls(np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(address) if size else None))
+
+    def numpy(self) -> Array:
+        return np.asarray(self._data)
+
+    def shape(self) -> list[int]:
+        return list(self._data.shape)
+
+    def data_type(self) -> str:
+        return type_name(self._data.dtype)
+
+    def element_type(self) -> int:
+        return _CODES[self._data.dtype]
+
+    def tensor_size_in_bytes(self) -> int:
+        return math.prod(self._data.shape) * self._data.dtype.itemsize
+
+    def device_name(self) -> str:
+        return "cpu" if isinstance(self._data, np.ndarray) else self._data.device.partition(":")[0]
+
+    def data_ptr(self) -> int:
+        if not isinstance(self._data, np.ndarray) or not self._data.flags.c_contiguous:
+            raise UnsupportedError("only a contiguous value on the host has an address: use DLPack for the others.")
+        return self._data.ctypes.data
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        source = data._data if isinstance(data, OrtValue) else data
+        if (source.dtype, source.shape) != (self._data.dtype, self._data.shape):
+            raise InputError(
+                f"cannot write {source.dtype}{list(source.shape)} into a value of {self._data.dtype}{self.shape()}."
+            )
+        if isinstance(self._data, np.ndarray):
+            self._data[...] = source
+        else:  # Tensors are immutable, so this value takes a new one.
+            self._data = mindrt.tensor(source, device=self._data.device)
+
+    def has_value(self) -> bool:
+        return True
+
+    def is_tensor(self) -> bool:
+        return True
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return False
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.array(self._data, dtype, copy=copy)
+
+    def __dlpack__(self, **keywords: None) -> object:
+        return self._data.__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
