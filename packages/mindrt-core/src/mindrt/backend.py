@@ -1,6 +1,9 @@
 """All that a plugin imports."""
 
 from mindrt import operators
+from mindrt.actors.actor import OpActor
+from mindrt.actors.context import Frame, KernelCallbacks, KernelEvent, OpContext
+from mindrt.actors.factory import ActorFactory, Part
 from mindrt.device import loops
 from mindrt.device.context import INTERFACE_VERSION, DeviceContext, DeviceFactory
 from mindrt.device.control import RunControl
@@ -19,6 +22,7 @@ from mindrt.device.loops import FusionSupport, LoopNest
 from mindrt.device.lowering import loops_of, lower
 from mindrt.device.recording import Arena, Recording, plan_arena
 from mindrt.device.table import KernelTable
+from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, InputError, UnsupportedError
 from mindrt.hooks.markers import hookimpl
 from mindrt.hooks.records import CustomOperator, FrontEnd, ImportContext, Pass, PassContext, Source
@@ -64,6 +68,7 @@ from mindrt.options import Options
 __all__ = [
     "DEFAULT_LAYOUT",
     "INTERFACE_VERSION",
+    "ActorFactory",
     "Arena",
     "Array",
     "Arrays",
@@ -76,8 +81,10 @@ __all__ = [
     "DeviceContext",
     "DeviceError",
     "DeviceFactory",
+    "DeviceTensor",
     "Dim",
     "Expression",
+    "Frame",
     "FrontEnd",
     "FunctionKernel",
     "Fusion",
@@ -86,16 +93,21 @@ __all__ = [
     "ImportContext",
     "InputError",
     "Kernel",
+    "KernelCallbacks",
     "KernelError",
+    "KernelEvent",
     "KernelInfo",
     "KernelTable",
     "Launch",
     "Layout",
     "LoopNest",
     "Node",
+    "OpActor",
+    "OpContext",
     "Operator",
     "Options",
     "Origin",
+    "Part",
     "Pass",
     "PassContext",
     "Recording",

@@ -22,8 +22,8 @@ float16, bfloat16, float32, float64 = _dtypes.FLOAT16, _dtypes.BFLOAT16, _dtypes
 newaxis = None
 
 __all__ = [
-    "bfloat16", "bool", "e", "float16", "float32", "float64", "inf", "int8", "int16", "int32", "int64", "nan", "newaxis",
-    "pi", "uint8", "uint16", "uint32", "uint64",
+    "bfloat16", "bool", "e", "float16", "float32", "float64", "inf", "int8", "int16", "int32", "int64", "nan",
+    "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 __all__ += control.__all__
 __all__ += elementwise.__all__

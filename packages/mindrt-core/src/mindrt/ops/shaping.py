@@ -22,9 +22,9 @@ from mindrt.ops.promotion import (
 )
 
 __all__ = [
-    "arange", "asarray", "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "eye", "flip", "full", "full_like",
-    "linspace", "matrix_transpose", "moveaxis", "ones", "ones_like", "permute_dims", "repeat", "reshape", "roll",
-    "squeeze", "stack", "tile", "tril", "triu", "unstack", "zeros", "zeros_like",
+    "arange", "asarray", "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "eye", "flip", "full",
+    "full_like", "linspace", "matrix_transpose", "moveaxis", "ones", "ones_like", "permute_dims", "repeat", "reshape",
+    "roll", "squeeze", "stack", "tile", "tril", "triu", "unstack", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
