@@ -89,9 +89,10 @@ class CudaQueue(Queue):
             return result
 
     def receive(self, tensor: Tensor) -> Tensor:
-        if tensor.device.type != self.device.type:
+        if not tensor.is_cuda:
             return self.upload(tensor.cpu())
-        tensor = tensor.to(self.device)
+        if tensor.device != self.device:
+            tensor = tensor.to(self.device)
         if not self._is_current():
             self._kernels.wait_stream(torch.cuda.current_stream(self.device))
             tensor.record_stream(self._kernels)

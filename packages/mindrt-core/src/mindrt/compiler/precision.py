@@ -76,7 +76,7 @@ def _adds_bias(node: Node, half: DType) -> bool:
 
 
 def _rounded_at_source(graph: Graph, products: set[Node]) -> set[Value]:
-    """The computed values that need be stored in 16 bits only: products read them, and at most residual sums besides."""
+    """The computed values to store in 16 bits only: products read them, and at most residual sums besides."""
     rounded: set[Value] = set()
 
     def reads_rounded(reader: Node, value: Value) -> bool:

@@ -69,7 +69,7 @@ def _several_axes(node: Node) -> str | None:
 
 
 kernel(op.softmax, unless=_several_axes)(lambda x, *, axes: x.softmax(axes[0]))
-kernel(op.log_softmax, unless=_several_axes)(lambda x, *, axes: x.log_softmax(axes[0]))
+# Torch's `log_softmax` rounds a log probability near 0 to 0, which the decomposition does not.
 
 
 def _not_over_rows(node: Node) -> str | None:

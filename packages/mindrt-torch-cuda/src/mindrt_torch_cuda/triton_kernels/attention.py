@@ -4,8 +4,10 @@ Each program takes a block of one head's queries through all the keys, a block a
 score so far, and rescales its sums whenever that grows.
 """
 
+from typing import cast
+
 from mindrt.backend import Dim, LoopNest, View, dims, dtypes, loops
-from mindrt_torch_cuda.triton_kernels.source import Unprintable, Writer, next_power_of_two, triton_dtype
+from mindrt_torch_cuda.triton_kernels.source import Unprintable, Writer, literal, next_power_of_two, triton_dtype
 
 _LARGEST_HEAD = 256
 _SMALLEST_BLOCK = 16
@@ -24,6 +26,7 @@ def print_attention(write: Writer, nest: LoopNest, anchor: loops.Anchor, inputs:
     depth, width = (max(next_power_of_two(size), _SMALLEST_BLOCK) for size in (head_size, value_size))
     rows, columns = _block(query, max(depth, width))
     blocks, causal_offset = dims.ceil_divide(queries, rows), attributes["causal_offset"]
+    scale = literal(cast("float", attributes["scale"]), dtypes.FLOAT32)
     programs = batches * heads * blocks
 
     def address(tensor: int, view: View, head: str, down: str, across: str) -> str:
@@ -65,7 +68,7 @@ def print_attention(write: Writer, nest: LoopNest, anchor: loops.Anchor, inputs:
             lanes("column", "start + ", columns, keys)
             operand("key", load(key, _transposed(key.view), "group", "depth", "column"), "depth", "column")
             # Left to itself, Triton would multiply float32 in TF32.
-            write.line(f'scores = tl.dot(query, key, input_precision="ieee") * {float(str(attributes["scale"]))!r}')
+            write.line(f'scores = tl.dot(query, key, input_precision="ieee") * {scale}')
             for mask in masks:
                 given = load(mask, mask.view.broadcast_to((batches, heads, queries, keys)), "head", "row", "column")
                 if mask.dtype == dtypes.BOOL:

@@ -93,14 +93,18 @@ class _NestPrinter:
 
     def print(self) -> None:
         nest, tile, write = self._nest, self.tile, self._writer
-        across = write.size(self._across)
-        down = "program" if self._across == 1 else f"program // {across}"
-        write.line(f"row = {down} * {tile.rows} + tl.arange(0, {tile.rows})[:, None]")
+        down, across = "program", "0"
+        if self.programs == self._across:
+            down, across = "0", "program"
+        elif self._across != 1:
+            down, across = "down", "across"
+            write.unravel("program", (down, across), (self.programs, self._across))
+        write.line(f"row = {down} * {tile.rows} + tl.arange(0, {tile.rows})[:, None].to(tl.int64)")
         write.line(f"row_mask = row < {write.size(self._height)}")
         if self._split:
             write.unravel("row", self._indices[: self._split], nest.extents[: self._split])
         if not self._looped:
-            self._columns("" if self._across == 1 else f"program % {across} * {tile.columns}")
+            self._columns(f"{across} * {tile.columns}")
         for index in range(len(nest.steps)):
             if not (self._looped and self._by_column(index)):
                 self._step(index)
@@ -115,8 +119,7 @@ class _NestPrinter:
 
     def _columns(self, start: str) -> None:
         write, extents = self._writer, self._nest.extents[self._split :]
-        lanes = f"tl.arange(0, {self.tile.columns})[None, :]"
-        write.line(f"column = {start} + {lanes}" if start else f"column = {lanes}.to(tl.int64)")
+        write.line(f"column = {start} + tl.arange(0, {self.tile.columns})[None, :].to(tl.int64)")
         write.line(f"column_mask = column < {write.size(self._width)}")
         # A reduced extent may be zero, and is no divisor then.
         write.unravel("column", self._indices[self._split :], [dims.maximum(extent, 1) for extent in extents])
@@ -151,7 +154,9 @@ class _NestPrinter:
         match step := self._nest.steps[index]:
             case loops.Load():
                 masks = [*self._masks(index), *(f"valid{source}" for source, _ in step.access.indirect)]
-                address = " + ".join([f"tensor{step.input}", *self._offset(step.access)])
+                # Triton shares out loads of one shape alike among threads. Others meet through shared memory.
+                spread = ["0 * row"] * (masks == ["column_mask"])
+                address = " + ".join([f"tensor{step.input}", *self._offset(step.access), *spread])
                 masked = f", mask={' & '.join(masks)}, other=0" if masks else ""
                 value = f"tl.load({address}{masked}){widening(step.dtype)}"
             case loops.Position():
