@@ -35,7 +35,7 @@ class Assembly:
         self._renamed.update(results)
 
     def fused(self, nodes: Sequence[Node], outputs: Sequence[Value], scalars: Sequence[Value] = ()) -> Node:
-        """A node that stands for `nodes`, not yet added. `scalars` are inputs too, though the body holds them itself."""
+        """A node that stands for `nodes`, not yet added. `scalars` are inputs too, though the body has them."""
         body, inputs = extract(nodes, outputs)
         body = replace(body, inputs=(*body.inputs, *(Value(value.type) for value in scalars)))
         node = Node(op.fused, self.renamed((*inputs, *scalars)), {"body": body, "loops": ()}, (), origins_of(nodes))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 
 from mindrt.backend import Fusion, FusionSupport, Graph, Node, Operator, Shape, Value, dims
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.clusters import Cluster, Clustering
-from mindrt_graphkernel.fusion.roles import Role, is_view
+from mindrt_graphkernel.fusion.roles import Role, free_behind, is_view
 
 _COMPOSITE = 6
 """About how many nodes a composite expands to."""
@@ -36,6 +38,8 @@ class Edge:
     """Some elements may be read many times."""
     splits: bool
     """A reshape on the way divides an axis, which an anchor's loops cannot follow."""
+    tangled: bool = False
+    """A gather or a slice chooses among the elements of a reshape, and loops cannot trace that choice back."""
 
 
 @dataclass(frozen=True)
@@ -105,16 +109,17 @@ class _Chooser:
                 repeats = index == 0 or self._is_broadcast(node, index)
             else:
                 repeats = role is Role.MAP and not is_view(node) and self._is_broadcast(node, index)
-            views = [node] if is_view(node) else []
-            while value.producer and self.roles[value.producer] is Role.FREE and is_view(value.producer):
-                views.append(value.producer)
-                value = value.producer.inputs[0]
+            free = [view for view in free_behind(value, self.roles) if view.inputs]
+            views, value = [node, *free] if is_view(node) else free, free[-1].inputs[0] if free else value
             operators = {view.operator for view in views}
             repeats = repeats or op.broadcast_to in operators
-            in_step = not repeats and operators <= {op.reshape, op.transpose, op.relayout}
+            in_step = not repeats and operators <= {op.reshape, op.transpose, op.relayout, op.convert}
             # What is only written can go to any shape through the strides of its store.
             splits = not is_view(node) and any(self._splits(view) for view in views if view.operator is op.reshape)
-            yield Edge(value, in_step, repeats, splits)
+            written = value.producer is not None and is_view(value.producer)
+            chosen = node.operator.fusion is Fusion.GATHER and index == 0
+            tangled = (chosen and op.reshape in operators) or (written and (chosen or op.strided_slice in operators))
+            yield Edge(value, in_step, repeats, splits, tangled)
 
     def _is_broadcast(self, node: Node, index: int) -> bool:
         return _long_axes(self.callback.input_infer_shape(node, index)) != _long_axes(
@@ -122,9 +127,9 @@ class _Chooser:
         )
 
     def _splits(self, reshape: Node) -> bool:
-        return len(_long_axes(self.callback.output_shape(reshape))) > len(
-            _long_axes(self.callback.input_shape(reshape))
-        )
+        """Whether a reshape does more than merge axes."""
+        before, after = self.callback.input_shape(reshape), self.callback.output_shape(reshape)
+        return not {1, *accumulate(before, mul)} >= {*accumulate(after, mul)}
 
     def _traits_of(self, node: Node) -> Traits:
         role, operator = self.roles[node], node.operator
@@ -168,16 +173,19 @@ class _Chooser:
         in_step = all(other.in_step for other in others)
         if before.anchor:
             plain = not (after.anchor or after.rows or after.places or after.gathers)
-            return plain and in_step and not any(other.splits for other in others) and self._may_follow(before, after)
+            fits = plain and in_step and not any(other.splits for other in others)
+            return fits and self._is_epilogue(before.anchor, reader, source)
         if before.places:
             # Nothing can be computed from a placement, but it can be placed again.
             return not after.computes and self._only_places(node) and in_step and self._serves_only(source, reader)
         if before.rows:
             return self._joins_rows(before.rows, after, node, in_step)
-        if after.anchor and (before.gathers or not self._may_follow(after, before)):
+        if after.anchor and (before.gathers or not self._is_epilogue(after.anchor, source, reader)):
             return False
         if in_step and not (after.anchor or after.places):
             return after.rows is None or not _has_few_long_rows(*after.rows) or self._serves_only(source, reader)
+        if any(other.tangled for other in others):
+            return False
         repeated = any(other.repeats for other in others)
         return (not repeated or (before.cheap and before.weight <= _MOST_REPEATED)) and self._serves_only(
             source, reader
@@ -186,9 +194,15 @@ class _Chooser:
     def _only_places(self, node: Node) -> bool:
         return self.roles[node] is Role.PLACEMENT or node.operator in (op.reshape, op.transpose, op.relayout)
 
-    def _may_follow(self, anchored: Traits, epilogue: Traits) -> bool:
-        bare = anchored.anchor is not None and anchored.anchor.operator in self.support.bare_anchors
-        return not (bare and epilogue.computes)
+    def _is_epilogue(self, anchor: Node, cluster: Cluster, anchored: Cluster) -> bool:
+        """Whether the backend can run `cluster` within the kernel of an anchor."""
+        if anchor.operator in self.support.bias_anchors:
+            row, (node, *others) = self.callback.output_infer_shape(anchor)[-1:], cluster.nodes
+            adds_row = node.operator is op.add and any(_long_axes(value.shape) == row for value in node.inputs)
+            return (
+                adds_row and not others and anchored.nodes == [anchor] and self.readers[anchor.output] == [node.output]
+            )
+        return not (anchor.operator in self.support.bare_anchors and self.traits[cluster].computes)
 
     def _joins_rows(self, rows: tuple[Shape, tuple[int, ...]], after: Traits, node: Node, in_step: bool) -> bool:
         """What follows a reduction joins it if it has one element for each row, or for each element of the rows."""

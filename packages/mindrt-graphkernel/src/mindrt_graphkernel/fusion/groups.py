@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice, takewhile
+from typing import NamedTuple
 
 from mindrt.backend import (
     Declined,
@@ -21,7 +23,7 @@ from mindrt.backend import (
 from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.assembly import Assembly
 from mindrt_graphkernel.fusion.costs import choose_clusters
-from mindrt_graphkernel.fusion.roles import Role, assign_roles
+from mindrt_graphkernel.fusion.roles import Role, assign_roles, free_behind
 
 
 def fuse_into_loops(graph: Graph, callback: Callback, device: DeviceContext, support: FusionSupport) -> Graph:
@@ -29,6 +31,14 @@ def fuse_into_loops(graph: Graph, callback: Callback, device: DeviceContext, sup
     for cluster in choose_clusters(graph, grouper.roles, callback, support):
         grouper.add(sorted(cluster.nodes, key=grouper.positions.__getitem__))
     return grouper.assembly.finish()
+
+
+class _Group(NamedTuple):
+    node: Node
+    outputs: Sequence[Value]
+    """The old values that the fused node's outputs stand for."""
+    size: int
+    """How many nodes of its cluster it holds."""
 
 
 class _Grouper:
@@ -41,94 +51,70 @@ class _Grouper:
         """The free nodes that have had to become kernels after all."""
         self._lowered: dict[Hashable, tuple[LoopNest, ...] | Declined] = {}
         self._uses = Counter(graph.outputs)
-        self._uses.update(value for node in graph.nodes if not self._is_free(node) for value in self._sources(node))
-
-    def _is_free(self, node: Node | None) -> bool:
-        return node is not None and self.roles[node] is Role.FREE
+        readers = (node for node in graph.nodes if self.roles[node] is not Role.FREE)
+        self._uses.update(value for node in readers for value in self._sources(node))
 
     def _free_behind(self, value: Value) -> Iterator[Node]:
-        """The free nodes that lead to `value`, the last first."""
-        node = value.producer
-        while node and self._is_free(node):
-            yield node
-            node = node.inputs[0].producer if node.inputs else None
-
-    def _source(self, value: Value) -> Value:
-        """What `value` is a free view of."""
-        return [value, *(node.inputs[0] for node in self._free_behind(value) if node.inputs)][-1]
+        return takewhile(lambda node: node not in self._written, free_behind(value, self.roles))
 
     def _sources(self, node: Node) -> Iterator[Value]:
-        return map(self._source, node.inputs)
+        """What `node` reads through its free nodes."""
+        for value in node.inputs:
+            yield [value, *(source for free in free_behind(value, self.roles) for source in free.inputs)][-1]
 
     def add(self, nodes: Sequence[Node]) -> None:
         """Add as few kernels as will compute `nodes`: each takes the longest run from the front that fits."""
         while nodes:
-            fitting, fused = len(nodes), self._fuse(nodes)
-            if fused is None and len(nodes) > 1:
-                fitting, fused = self._longest_fit(nodes)
-            if fused is None:
-                self._write_operands(nodes[0])
-                self.assembly.keep(nodes[0])
-            else:
-                self.assembly.add([fused[0]], dict(zip(fused[1], fused[0].outputs, strict=True)))
-            nodes = nodes[fitting:]
+            group = self._longest_fit(nodes)
+            if group is None and self._write_operands(nodes[0]):
+                group = self._longest_fit(nodes)
+            self._emit(group, nodes[0])
+            nodes = nodes[group.size if group else 1 :]
 
-    def _longest_fit(self, nodes: Sequence[Node]) -> tuple[int, tuple[Node, Sequence[Value]] | None]:
-        best, too_many = (1, self._fuse(nodes[:1])), len(nodes)
-        if best[1] is None and self._write_operands(nodes[0]) and (whole := self._fuse(nodes)):
-            return len(nodes), whole
-        while too_many - best[0] > 1:
-            count = (best[0] + too_many) // 2
-            if fused := self._fuse(nodes[:count]):
-                best = count, fused
+    def _longest_fit(self, nodes: Sequence[Node]) -> _Group | None:
+        best, fitting, too_many = self._fuse(nodes), 0, len(nodes)
+        while too_many - fitting > 1 and not (best and best.size == len(nodes)):
+            count = (fitting + too_many + 1) // 2
+            if group := self._fuse(nodes[:count]):
+                best, fitting = group, count
             else:
                 too_many = count
         return best
 
+    def _emit(self, group: _Group | None, alone: Node) -> None:
+        if group:
+            self.assembly.add([group.node], dict(zip(group.outputs, group.node.outputs, strict=True)))
+        else:
+            self._write_operands(alone)
+            self.assembly.keep(alone)
+
     def _write_operands(self, node: Node) -> bool:
-        """Give the free nodes behind `node` kernels of their own, since it cannot take them in. True if there were any."""
-        views = [value.producer for value in node.inputs if value.producer and self._is_free(value.producer)]
+        """Give kernels to the free nodes that `node` reads, since it cannot take them in. True if there were any."""
+        views = [view for value in node.inputs for view in islice(self._free_behind(value), 1)]
         for view in views:
-            if view in self._written:
-                continue
-            self._written.add(view)
-            # A reshape on its own shares its input's bytes.
-            if fused := self._fuse([view], outputs=view.outputs):
-                self.assembly.add([fused[0]], {view.output: fused[0].output})
-            else:
-                self._write_operands(view)
-                self.assembly.keep(view)
+            if view not in self._written:
+                self._written.add(view)
+                self._emit(self._fuse([view]), view)
         return bool(views)
 
-    def _with_free_nodes(self, nodes: Sequence[Node]) -> list[Node]:
-        members = set(nodes)
-        for value in (value for node in nodes for value in node.inputs):
-            for free in self._free_behind(value):
-                if free in self._written and not self._is_computed_by(value, members):
-                    break
-                members.add(free)
-        return sorted(members, key=self.positions.__getitem__)
-
-    def _is_computed_by(self, value: Value, nodes: set[Node]) -> bool:
-        return self._source(value).producer in nodes
-
-    def _fuse(self, nodes: Sequence[Node], outputs: Sequence[Value] = ()) -> tuple[Node, Sequence[Value]] | None:
-        """A fused node for `nodes` and their free nodes, and the values that it stands for. None if it is declined."""
-        if self.roles[nodes[0]] is Role.ALONE or len(members := self._with_free_nodes(nodes)) == 1:
+    def _fuse(self, nodes: Sequence[Node]) -> _Group | None:
+        """One kernel for `nodes` and their free nodes. None if it is declined, or if there is only one node in all."""
+        members = {*nodes, *(free for node in nodes for value in node.inputs for free in self._free_behind(value))}
+        if len(members) == 1 or self.roles[nodes[0]] is Role.ALONE:
             return None
         inside = Counter(value for node in nodes for value in self._sources(node))
-        outputs = outputs or [node.output for node in nodes if self._uses[node.output] > inside[node.output]]
+        outputs = [n.output for n in nodes if n in self._written or self._uses[n.output] > inside[n.output]]
         # An anchor reads each operand from memory, even one that is a single number.
         anchors = (node for node in nodes if self.roles[node] is Role.ANCHOR)
         scalars = list({value: None for node in anchors for value in self._sources(node) if value.scalar is not None})
-        node = self.assembly.fused(members, outputs, scalars)
+        node = self.assembly.fused(sorted(members, key=self.positions.__getitem__), outputs, scalars)
         if len(node.inputs) + len(outputs) > max(self.support.most_buffers, 1 + max(len(n.inputs) for n in nodes)):
             return None
         loops = self._lower(node, scalars)
         if isinstance(loops, Declined):
             return None
         node.attributes = {**node.attributes, "loops": loops}
-        return None if isinstance(self.device.kernel(node), Declined) else (node, outputs)
+        return None if isinstance(self.device.kernel(node), Declined) else _Group(node, outputs, len(nodes))
 
     def _lower(self, node: Node, scalars: Sequence[Value]) -> tuple[LoopNest, ...] | Declined:
         """Identical groups, such as those of a model's layers, are lowered once."""

@@ -6,6 +6,7 @@ is *written* only where some reader cannot do that.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
 from mindrt.backend import DEFAULT_LAYOUT, Fusion, FusionSupport, Graph, Layout, Node, Value, View, layout_of
@@ -18,7 +19,7 @@ _LONGEST_CHAIN = 16
 
 class Role(Enum):
     FREE = auto()
-    """A view or a generator that is copied into the group of each reader."""
+    """Copied into the group of each reader: a view, a generator, or a conversion to a wider dtype."""
     MAP = auto()
     """Computes each element on its own: an elementwise operator, a gather, or a view that is written."""
     REDUCTION = auto()
@@ -42,6 +43,14 @@ def is_view(node: Node) -> bool:
     return node.operator.fusion is Fusion.VIEW or node.operator is op.relayout
 
 
+def free_behind(value: Value, roles: Mapping[Node, Role]) -> Iterator[Node]:
+    """The free nodes that lead to `value`, the last first."""
+    node = value.producer
+    while node and roles[node] is Role.FREE:
+        yield node
+        node = node.inputs[0].producer if node.inputs else None
+
+
 def assign_roles(graph: Graph, callback: Callback, support: FusionSupport) -> dict[Node, Role]:
     roles = {node: _natural_role(node, callback, support) for node in graph.nodes}
     windows = _Windows(roles)
@@ -53,9 +62,13 @@ def assign_roles(graph: Graph, callback: Callback, support: FusionSupport) -> di
     for node in reversed(graph.nodes):
         for index, value in enumerate(node.inputs):
             if roles[node] is Role.ANCHOR:
-                windows.require_strided(value, callback.input_format(node, index))
+                windows.require_for_anchor(value, callback.input_format(node, index))
+            elif roles[node] is Role.MAP and node.operator.fusion is Fusion.GATHER and index == 0:
+                windows.require_strides(value)
             elif roles[node] is Role.ALONE:
                 windows.require_in_memory(value)
+            elif roles[node] is not Role.FREE:
+                windows.require_for_loops(value)
     return roles
 
 
@@ -66,12 +79,14 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
     if len(node.outputs) != 1 or callback.processor(node) != callback.target():
         return Role.ALONE
     operand_types = (callback.input_type(node, index) for index in range(len(node.inputs)))
-    if not support.dtypes >= {callback.output_type(node), *operand_types} or 0 in callback.output_shape(node):
+    if not support.dtypes >= {callback.output_type(node), *operand_types} or 0 in callback.output_infer_shape(node):
         return Role.ALONE
     if operator in support.anchors:
         return Role.ANCHOR
     if operator in (op.relayout, op.iota, op.sizes):
         return Role.FREE
+    if operator is op.convert and callback.input_type(node).itemsize < callback.output_type(node).itemsize:
+        return Role.FREE if operator in support.operators else Role.ALONE
     if operator is op.concat or (operator is op.pad and node.attributes["mode"] == "constant"):
         return Role.PLACEMENT
     if operator.fusion is Fusion.GATHER:
@@ -81,49 +96,56 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
 
 
 class _Windows:
-    """Follows strides along each chain of free views, and changes the role of those that must be written."""
+    """Follows strides along each chain of free nodes, and changes the role of those that must be written."""
 
     def __init__(self, roles: dict[Node, Role]) -> None:
         self._roles = roles
-        self._lengths: dict[Value, int] = {}
+
+    def _chain(self, value: Value) -> list[Node]:
+        return list(free_behind(value, self._roles))
 
     def bound_chain(self, node: Node) -> None:
-        self._lengths[node.output] = 1 + max((self._lengths.get(value, 0) for value in node.inputs), default=0)
-        if self._lengths[node.output] > _LONGEST_CHAIN:
-            self._roles[node], self._lengths[node.output] = Role.MAP, 0
+        if len(self._chain(node.output)) > _LONGEST_CHAIN:
+            self._write(node)
 
-    def _free_producer(self, value: Value) -> Node | None:
-        return value.producer if value.producer and self._roles.get(value.producer) is Role.FREE else None
-
-    def _view(self, value: Value) -> View | None:
-        """`value` as strides on the nearest tensor that is in memory."""
-        node = self._free_producer(value)
-        if node is None:
-            return View.dense(value.shape, layout_of(value))
-        source = self._view(node.inputs[0]) if is_view(node) else None
-        rule = node.operator.view_rule
-        return rule(source, **node.attributes) if source and rule else source
+    def _write(self, node: Node) -> None:
+        # A reshape of a tensor that is in memory anyway shares its bytes.
+        shares = node.operator is op.reshape and not self._chain(node.inputs[0])
+        self._roles[node] = Role.ALONE if shares or not node.inputs else Role.MAP
 
     def require_in_memory(self, value: Value) -> None:
-        if node := self._free_producer(value):
-            # A reshape of a tensor that is in memory anyway shares its bytes.
-            shares = node.operator is op.reshape and not self._free_producer(node.inputs[0])
-            self._roles[node] = Role.ALONE if shares or not is_view(node) else Role.MAP
+        for node in self._chain(value)[:1]:
+            self._write(node)
 
-    def require_strided(self, value: Value, layout: Layout) -> None:
-        """An anchor reads any strides, except that it wants a layout of its own choice to be kept at the inner axis."""
-        while self._free_producer(value):
-            view = self._view(value)
-            if view is None:
-                self.require_in_memory(self._first_without_strides(value))
-                continue
-            inner = layout.axes(value.rank)[-1:]
-            converted = layout != DEFAULT_LAYOUT or (value.producer and value.producer.operator is op.relayout)
-            if converted and any(view.strides[axis] != 1 and view.shape[axis] != 1 for axis in inner):
-                self.require_in_memory(value)
+    def require_strides(self, value: Value) -> View:
+        """`value` as strides on a tensor that is in memory or generated, once the reshapes that have none are written."""
+        chain = [node for node in self._chain(value) if node.inputs]
+        source = chain[-1].inputs[0] if chain else value
+        view = View.dense(source.shape, layout_of(source))
+        for node in reversed(chain):
+            seen = node.operator.view_rule(view, **node.attributes) if node.operator.view_rule else view
+            if seen is None:
+                self._write(node)
+            view = seen or View.dense(node.output.shape, layout_of(node.output))
+        return view
+
+    def require_for_anchor(self, value: Value, layout: Layout) -> None:
+        """An anchor reads memory through any strides, except that a layout of its own choice keeps its inner axis."""
+        for node in self._chain(value):
+            if not is_view(node):
+                self._write(node)
+                break
+        if not (chain := self._chain(value)):
             return
+        view = self.require_strides(value)
+        if layout != DEFAULT_LAYOUT or chain[0].operator is op.relayout:
+            inner = layout.axes(value.rank)[-1]
+            if view.strides[inner] != 1 and view.shape[inner] != 1:
+                self.require_in_memory(value)
 
-    def _first_without_strides(self, value: Value) -> Value:
-        while value.producer and value.producer.inputs and self._view(value.producer.inputs[0]) is None:
-            value = value.producer.inputs[0]
-        return value
+    def require_for_loops(self, value: Value) -> None:
+        """Loops follow a reshape that strides cannot by dividing themselves, but not if a slice then cuts across it."""
+        for node in self._chain(value):
+            if node.operator is op.strided_slice:
+                self.require_strides(node.inputs[0])
+                break

@@ -1,6 +1,6 @@
-"""Recognises `softmax(query @ key.T * scale + mask) @ value`, and then strips from its operands what the operator can do.
+"""Recognises `softmax(query @ key.T * scale + mask) @ value`, whose scores then never reach memory.
 
-Both steps keep the scores, which grow with the square of the length, out of memory.
+Scales on the operands, repeated heads and causal masks then become attributes, also of attention that arrived whole.
 """
 
 from __future__ import annotations
@@ -67,10 +67,10 @@ def _with_batch(matrices: Value, batch: Shape, regrouped: Shape) -> Value:
     return reshaped(op.broadcast_to(matrices, shape=(*batch, *each)), (*regrouped, *each))
 
 
-def _scores(value: Value, scene: Scene, depth: int = DEEPEST) -> _Scores | None:
-    """`value` as scores. Nothing else may need any step of them, or they would be computed twice."""
+def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
+    """`value` as scores. Only their `readers` may need any step of them, or they would be computed twice."""
     node = value.producer
-    if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or scene.uses(value) != 1:
+    if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or scene.uses(value) != readers:
         return None
     if node.operator is op.matmul:
         return _Scores(node.inputs[0], node.inputs[1], value.shape)
@@ -100,28 +100,48 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST) -> _Scores | None:
     return None
 
 
-def _is_nan_of(condition: Value, x: Value) -> bool:
-    same = made_by(condition, op.equal)
-    return same is not None and same.inputs == (x, x)
+def _is_hidden(condition: Value) -> Value | None:
+    """`x`, where `condition` is `x == -inf`."""
+    return next((x for x, other in either_order(condition, op.equal) if number(other) == -math.inf), None)
 
 
-def _softmax_behind(weights: Value, scene: Scene) -> tuple[Node, bool] | None:
-    """The softmax that gives `weights`, and whether rows of NaN are replaced by zeros."""
-    guarded, readers = False, 1
+def _rows_all_hidden(condition: Value, softmax: Node) -> bool:
+    """Whether `condition` says of each row of a softmax's input that all of it, or its greatest, is -inf."""
+    condition = unbroadcast(condition)
+    peak = _is_hidden(condition)
+    row = made_by(peak, op.reduce_max) if peak else made_by(condition, op.reduce_min)
+    if row is None or row.attributes != softmax.attributes:
+        return False
+    return (row.inputs[0] if peak else _is_hidden(row.inputs[0])) is softmax.inputs[0]
+
+
+def _scores_behind(weights: Value, scene: Scene) -> tuple[_Scores | None, bool]:
+    """The scores whose softmax is `weights`, and whether a guard gives zeros for rows that are wholly masked."""
+    guarded, readers, score_readers = False, 1, 1
     for _ in range(DEEPEST):
         node = weights.producer
         if node is None or scene.uses(weights) != readers:
-            return None
-        if node.operator is op.softmax:
-            return (node, guarded) if node.integers("axes") == (weights.rank - 1,) else None
-        if node.operator is op.where and number(node.inputs[2]) == 0 and _is_nan_of(*node.inputs[:2]):
-            # The test for NaN reads the weights twice more.
-            weights, guarded, readers = node.inputs[1], True, 3
-        elif node.operator in (op.convert, op.reshape) and _keeps_rows(node):
+            break
+        if node.operator is op.softmax and node.integers("axes") == (weights.rank - 1,):
+            return _scores(node.inputs[0], scene, readers=score_readers), guarded
+        if node.operator in (op.convert, op.reshape) and _keeps_rows(node):
             weights, readers = node.inputs[0], 1
+            continue
+        if node.operator is not op.where:
+            break
+        condition, if_true, if_false = node.inputs
+        test, softmax = made_by(condition, op.equal), made_by(if_false, op.softmax)
+        if test and test.inputs == (if_true, if_true) and number(if_false) == 0:
+            # The test for NaN reads the weights twice more.
+            weights, readers = if_true, 3
+        elif softmax and number(if_true) == 0 and _rows_all_hidden(condition, softmax):
+            weights, score_readers = if_false, 2
         else:
-            return None
-    return None
+            break
+        if weights.shape != node.output.shape:
+            break
+        guarded = True
+    return None, False
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -132,8 +152,7 @@ def _keeps_rows(node: Node) -> bool:
 @rules.on(op.matmul)
 def attention(node: Node, scene: Scene) -> Value | None:
     (weights, value), shape = node.inputs, scene.callback.output_shape(node)
-    softmax, guarded = _softmax_behind(weights, scene) or (None, False)
-    scores = softmax and _scores(softmax.inputs[0], scene)
+    scores, guarded = _scores_behind(weights, scene)
     if not scores or scores.query.dtype != scene.callback.output_type(node) or len(scores.shape) > 4:
         return None
     # Where the mask or the values have more matrices or rows than the product, the queries are repeated to match.

@@ -16,7 +16,7 @@ def has_epilogue(node: Node, callback: Callback) -> bool:
     """Whether the device computes what follows a product while its sums are still in registers."""
     device = callback.context.device
     support = device.fusion if device else None
-    return support is not None and node.operator in support.anchors and node.operator not in support.bare_anchors
+    return support is not None and node.operator in support.anchors - support.bare_anchors - support.bias_anchors
 
 
 def _layer(value: Value, scene: Scene) -> tuple[Node, Array | None] | None:

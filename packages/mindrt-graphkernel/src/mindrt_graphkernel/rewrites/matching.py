@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from mindrt.backend import Fusion, Graph, Node, Operator, Rewriter, Shape, Value, dtypes
+from mindrt.backend import Fusion, Graph, Node, Operator, Rewriter, Shape, Value, dtypes, origins_of
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
 
 DEEPEST = 8
 """How many nodes a rule looks back along one path, which keeps every pass linear in the size of the graph."""
+_MOST_ORIGINS = 32
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,48 @@ class Rules:
         rewriter = Rewriter(graph, callback.context.folder)
         scene = Scene(callback, rewriter.uses)
 
+        seen: set[Node] = set()
+
         def first_match(node: Node) -> Value | None:
-            return next(filter(None, (rule(node, scene) for rule in self.table.get(node.operator, ()))), None)
+            seen.add(node)
+            result = next(filter(None, (rule(node, scene) for rule in self.table.get(node.operator, ()))), None)
+            if result:
+                _pass_on_origins(node, _new_nodes(result, seen), rewriter.uses)
+            return result
 
         return rewriter.apply(first_match)
+
+
+def _new_nodes(result: Value, seen: set[Node]) -> list[Node]:
+    """The nodes that a rule has built to give `result`, which now count as seen."""
+    found, waiting = [], [result]
+    while waiting:
+        node = waiting.pop().producer
+        if node and node not in seen:
+            seen.add(node)
+            found.append(node)
+            waiting += node.inputs
+    return found
+
+
+def _pass_on_origins(root: Node, new: Sequence[Node], uses: Callable[[Value], int]) -> None:
+    """Let the nodes that replace a pattern answer for all of it: the root, and the nodes that only it needed."""
+    kept = {value for node in new for value in node.inputs}
+    replaced, readings = [root] if new else [], Counter[Value]()
+    for node in replaced:
+        for value in node.inputs:
+            readings[value] += 1
+            if (
+                value.producer
+                and value not in kept
+                and readings[value] == uses(value)
+                and len(replaced) < _MOST_ORIGINS
+            ):
+                replaced.append(value.producer)
+    origins = origins_of(reversed(replaced))[-_MOST_ORIGINS:]
+    for node in new:
+        if node.operator.fusion is not Fusion.VIEW:
+            node.origins = origins
 
 
 def made_by(value: Value, *operators: Operator) -> Node | None:

@@ -1,4 +1,4 @@
-"""Merges products of one input with several weights, such as a query's, a key's and a value's, into one wider product."""
+"""Merges products of one input with several weights, such as those of attention, into one wider product."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

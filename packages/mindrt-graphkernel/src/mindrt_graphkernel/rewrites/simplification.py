@@ -10,6 +10,7 @@ import numpy as np
 from mindrt.backend import DType, Node, Value, View, constant, dims, dtypes
 from mindrt.backend import operators as op
 from mindrt_graphkernel.rewrites.matching import (
+    DEEPEST,
     Rules,
     Scene,
     either_order,
@@ -36,27 +37,29 @@ def transpose_of_transpose(node: Node, scene: Scene) -> Value | None:
 
 @rules.on(op.reshape)
 def transpose_between_reshapes(node: Node, scene: Scene) -> Value | None:
-    """Exporters swap two axes by merging the others, transposing and splitting them again."""
-    middle = made_by(node.inputs[0], op.transpose)
-    source = middle and operand_of(middle.inputs[0], op.reshape)
-    if not middle or not source or source.rank != node.output.rank or 0 in source.shape:
+    """Exporters swap two axes by merging the others, transposing and splitting them again. One reshape is enough."""
+    middle, shape = made_by(node.inputs[0], op.transpose), scene.callback.output_shape(node)
+    if not middle or not made_by(middle.inputs[0], op.reshape) or 0 in shape:
         return None
-    dense, merged, order = View.dense(source.shape), View.dense(middle.inputs[0].shape), middle.integers("permutation")
-    seen = View(middle.output.shape, tuple(merged.strides[axis] for axis in order)).reshape(node.output.shape)
-    if seen is None:
+    strides = View.dense(middle.inputs[0].shape).strides
+    seen = View(middle.output.shape, tuple(strides[axis] for axis in middle.integers("permutation"))).reshape(shape)
+    order = seen and _order_in_memory(seen)
+    if not order:
         return None
-    own, wanted = _axes_of(dense), _axes_of(seen)
-    permutation = []
-    for axis in wanted:
-        if axis not in own:
+    source = reshaped(middle.inputs[0], tuple(shape[axis] for axis in order))
+    return transposed(source, [order.index(axis) for axis in range(len(order))])
+
+
+def _order_in_memory(view: View) -> list[int] | None:
+    """The axes of a dense view, the outermost first. Those of size 1 keep their places."""
+    by_stride = {stride: axis for axis, stride in enumerate(view.strides) if view.shape[axis] != 1}
+    order, step = list(range(len(view.shape))), dims.product(())
+    for place in reversed([axis for axis in order if view.shape[axis] != 1]):
+        if step not in by_stride:
             return None
-        permutation.append(own.index(axis))
-        own[permutation[-1]] = None
-    return transposed(source, permutation)
-
-
-def _axes_of(view: View) -> list[object]:
-    return [(size, 0 if size == 1 else stride) for size, stride in zip(view.shape, view.strides, strict=True)]
+        order[place] = by_stride[step]
+        step *= view.shape[order[place]]
+    return order
 
 
 @rules.on(op.broadcast_to)
@@ -75,6 +78,25 @@ def slice_of_slice(node: Node, scene: Scene) -> Value | None:
     starts = tuple(first + step * start for first, step, start, _ in axes)
     steps = tuple(step * again for _, step, _, again in axes)
     return op.strided_slice(earlier.inputs[0], starts=starts, shape=node.output.shape, steps=steps)
+
+
+@rules.on(op.strided_slice)
+def slice_of_concat(node: Node, scene: Scene) -> Value | None:
+    """A slice that lies within one part reads that part, also where the parts were transposed together."""
+    swap, starts, steps = made_by(node.inputs[0], op.transpose), node.dims("starts"), node.dims("steps")
+    joined = made_by(swap.inputs[0] if swap else node.inputs[0], op.concat)
+    if not joined or len(joined.inputs) > DEEPEST:
+        return None
+    order = swap.integers("permutation") if swap else range(len(starts))
+    axis = order.index(joined.attribute("axis", int))
+    start, count = starts[axis], node.output.shape[axis]
+    for part in joined.inputs if steps[axis] == 1 else ():
+        size = part.shape[order[axis]]
+        if dims.at_most(0, start) and dims.at_most(start + count, size):
+            starts = op.with_size(starts, axis, start)
+            return op.strided_slice(transposed(part, order), starts=starts, shape=node.output.shape, steps=steps)
+        start -= size
+    return None
 
 
 @rules.on(op.concat)
@@ -118,6 +140,13 @@ _NEUTRAL = {
 @rules.on(op.negative, op.logical_not)
 def double_negation(node: Node, scene: Scene) -> Value | None:
     return operand_of(node.inputs[0], node.operator)
+
+
+@rules.on(op.reduce_max)
+def any_of_negation(node: Node, scene: Scene) -> Value | None:
+    """`any(not x)` as `not all(x)`, so that it cancels against a `not` around it."""
+    source = operand_of(node.inputs[0], op.logical_not)
+    return source and op.logical_not(op.reduce_min(source, **node.attributes))
 
 
 @rules.on(op.power)

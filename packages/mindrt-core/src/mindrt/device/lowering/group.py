@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mindrt import operators as op
@@ -29,6 +30,8 @@ class Group:
         self._inputs = {value: (index, layouts[index]) for index, value in reversed(list(enumerate(inputs)))}
         self._windows: dict[Value, Window | None] = {}
         self._expanded: dict[Value, Value] = {}
+        self._whole: set[Node] = set()
+        """The composites whose decomposition cannot express them."""
         self._pivots: dict[Value, Node | None] = {}
 
     def resolve(self, value: Value) -> tuple[Value, Node | None]:
@@ -46,13 +49,17 @@ class Group:
         operator = node.operator
         if operator.decomposition is None or operator in self.support.operators or operator in self.support.anchors:
             return False
+        if node in self._whole:
+            return False
         with Builder() as builder:
             builder.origins = node.origins
-            try:
+            results = None
+            with suppress(UnsupportedError):
                 results = decompose(node)
-            except UnsupportedError:
-                return False
-        self._expanded.update(zip(node.outputs, results or (), strict=False))
+        if results is None:
+            self._whole.add(node)
+        else:
+            self._expanded.update(zip(node.outputs, results, strict=True))
         return results is not None
 
     def window(self, value: Value) -> Window | None:
