@@ -77,7 +77,8 @@ class PythonCallActor(NodeActor):
         if len(results) != len(self.outputs):
             raise RunError(f"{self.name}: the function returned {len(results)} results, not {len(self.outputs)}.")
         if on_device:
-            tensors = [DeviceTensor.wrap(result, device) for result in results]
+            # Adopting a result puts the work that the function queued for it before the device's own.
+            tensors = [DeviceTensor.wrap(it if (own := device.adopt(it)) is None else own, device) for it in results]
         else:
             tensors = [DeviceTensor.upload(self._as_array(result), device) for result in results]
         self._require_declared_types(frame, tensors)

@@ -32,6 +32,8 @@ class DeviceContext(ABC):
     """How many kernels it has compiled."""
     captures = 0
     """How many launches it has captured, such as CUDA graphs."""
+    bytes_held = 0
+    """The memory that it keeps for later runs on its own account, such as that of captured launches."""
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     """What its library raises when the device is out of memory."""
 
