@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from mindrt.backend import dtypes
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, Panels
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.codegen import FLOAT32, INT32, Code, Pointer, Type, Value, ceil_divide, multiply_add
 from mindrt_cpu.native.panels import as_panels, pack_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32, thin_or_tiled
@@ -101,7 +101,7 @@ class _Blocks:
             k.memory(self.zeros) + first,
         )
 
-    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
+    def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
         return _ExpandedPanels(k, self)
 
     def multiply(

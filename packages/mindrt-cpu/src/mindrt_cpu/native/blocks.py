@@ -5,7 +5,8 @@ Matrix products and convolutions differ only in where their rows and panels come
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +18,7 @@ BLOCK_ROWS = 72
 BLOCK_DEPTH = 768
 """With BLOCK_ROWS, a block of the left operand fills less than half of a 512 kB level-2 cache."""
 BLOCK_COLUMNS = 384
+TALL_BLOCK_ROWS = 144
 _STRIP_ROWS = 24
 """Rows between two epilogues: few enough that their stores drain while the next strip is summed."""
 _LEAST_WORK = 100_000
@@ -70,14 +72,20 @@ class PackedPanels:
 
 
 def split_product(
-    k: KernelCode, batch: Sequence[Value], rows: Value, columns: Value, depth: Value, least_panels: Index = 1
+    k: KernelCode,
+    batch: Sequence[Value],
+    rows: Value,
+    columns: Value,
+    depth: Value,
+    least_panels: Index = 1,
+    most_rows: int = BLOCK_ROWS,
 ) -> Block:
     """Choose the chunks and give this one's block. Where rows are costly to fetch, raise `least_panels` to reuse them.
 
     Neighbouring chunks have the same rows, and a thread takes neighbours, so the rows stay in its cache.
     """
     tile_rows, width = k.target.tile_rows, k.target.panel_width
-    height = ceil_divide(ceil_divide(rows, ceil_divide(rows, BLOCK_ROWS)), tile_rows) * tile_rows
+    height = ceil_divide(ceil_divide(rows, ceil_divide(rows, most_rows)), tile_rows) * tile_rows
     row_blocks, panels = ceil_divide(rows, height), ceil_divide(columns, width)
     units = row_blocks * panels
     for extent in batch:
@@ -97,28 +105,73 @@ def multiply_block(
     """Compute a block. `left(start, length)` gives its rows for up to BLOCK_DEPTH steps from depth `start`."""
     width, end = k.target.panel_width, block.first_column + block.columns
     room = k.scratch(UINT8, BLOCK_ROWS * BLOCK_COLUMNS * 4)
+    with _depths(k, depth) as span:
+        rows = left(span.start, span.length)
+        with k.blocks(block.first_column, end, width) as (column, count):
+            # Sums wait for the next depths in a place of their own; finished ones reuse one that is in the cache.
+            place = select(depth > BLOCK_DEPTH, (column - block.first_column) * BLOCK_ROWS * 4, 0)
+            more_columns = column + width < end
+            upcoming = right.origin(
+                select(more_columns | span.is_last, column + width, block.first_column),
+                select(more_columns, span.start, select(span.is_last, 0, span.start + span.length)),
+            )
+            panel = right.panel(column, count, span.start, span.length)
+            _multiply_strips(block, span, rows, panel, upcoming, room + place, results, (column, count))
+
+
+def multiply_columns(
+    k: KernelCode, block: Block, depth: Value, left: Callable[[Value, Value], Rows], right: Panels, results: Results
+) -> None:
+    """Like `multiply_block`, but each panel is finished before the next, for an operand whose columns are dense.
+
+    The block may have up to TALL_BLOCK_ROWS, and its rows should cost nothing to fetch.
+    """
+    width = k.target.panel_width
+    room = k.scratch(UINT8, TALL_BLOCK_ROWS * width * 4)
+    with k.blocks(block.first_column, block.first_column + block.columns, width) as columns, _depths(k, depth) as span:
+        panel = right.panel(*columns, span.start, span.length)
+        upcoming = right.origin(columns[0] + width, span.start)
+        _multiply_strips(block, span, left(span.start, span.length), panel, upcoming, room, results, columns)
+
+
+@dataclass(frozen=True, eq=False)
+class _Span:
+    """A block of the depth."""
+
+    start: Value
+    length: Value
+    is_last: Value
+
+
+@contextmanager
+def _depths(k: KernelCode, depth: Value) -> Iterator[_Span]:
     # An empty depth still takes one turn, which gives zeros.
     with k.loop(0, maximum(depth, 1), BLOCK_DEPTH) as start:
         length = minimum(depth - start, BLOCK_DEPTH)
-        is_last = (start + length).equals(depth)
-        rows = left(start, length)
-        with k.blocks(block.first_column, end, width) as (column, count):
-            panel = right.panel(column, count, start, length)
-            # Sums wait for the next depths in a place of their own; finished ones reuse one that is in the cache.
-            place = select(depth > BLOCK_DEPTH, (column - block.first_column) * BLOCK_ROWS, 0)
-            more_columns = column + width < end
-            upcoming = right.origin(
-                select(more_columns | is_last, column + width, block.first_column),
-                select(more_columns, start, select(is_last, 0, start + length)),
-            )
-            with k.blocks(0, block.rows, _STRIP_ROWS) as (first, height):
-                sums = room.cast(sum_type(panel.element)) + place + first * width
-                with k.when(is_last), k.loop(0, height) as row:
-                    results.prefetch(block.first_row + first + row, column)
-                lookahead = upcoming and _share_of(upcoming, block.rows, first, length)
-                multiply_panel(sums, rows.after(first), panel, height, length, accumulate=start, lookahead=lookahead)
-                with k.when(is_last), k.loop(0, height) as row:
-                    results.finish(block.first_row + first + row, column, (sums + row * width).load(width), count)
+        yield _Span(start, length, (start + length).equals(depth))
+
+
+def _multiply_strips(
+    block: Block,
+    span: _Span,
+    rows: Rows,
+    panel: Pointer,
+    upcoming: Pointer | None,
+    room: Pointer,
+    results: Results,
+    columns: tuple[Value, Value],
+) -> None:
+    """All of a block's rows times one panel, whose first column and number of them are `columns`."""
+    k, (column, count) = panel.code, columns
+    width = k.target.panel_width
+    with k.blocks(0, block.rows, _STRIP_ROWS) as (first, height):
+        sums = room.cast(sum_type(panel.element)) + first * width
+        with k.when(span.is_last), k.loop(0, height) as row:
+            results.prefetch(block.first_row + first + row, column)
+        lookahead = upcoming and _share_of(upcoming, block.rows, first, span.length)
+        multiply_panel(sums, rows.after(first), panel, height, span.length, accumulate=span.start, lookahead=lookahead)
+        with k.when(span.is_last), k.loop(0, height) as row:
+            results.finish(block.first_row + first + row, column, (sums + row * width).load(width), count)
 
 
 def _share_of(upcoming: Pointer, rows: Value, first_row: Value, length: Value) -> Lookahead:

@@ -48,8 +48,8 @@ class _CentredRows(_Centred):
 
 @dataclass(frozen=True)
 class _CentredColumns(_Centred):
-    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
-        return _CopiedPairs(k, self, batch)
+    def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
+        return _CopiedPairs(k, self, block.batch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from mindrt_cpu.native.program import Held, View
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Rows, depths_per_step
 
+_GATHERED_DEPTHS = 32
+"""At a time: few enough that a panel's lines stay in the nearest cache until all their parts are written."""
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
 _ELEMENTS_AT_A_TIME = 1 << 18
@@ -116,23 +118,36 @@ class _GatherPanel:
         panel_address, source_address, starts_address, stride, depth = k.parameters(5)
         panel, source = k.pointer(panel_address, FLOAT32), k.pointer(source_address, self.element)
         starts, lanes, width = k.pointer(starts_address, INT64), k.target.lanes, k.target.panel_width
-        whole = (depth & -lanes) * stride.equals(1).to(INT64)
-        with k.loop(0, width, lanes) as first:
-            columns = [source + starts[first + lane] for lane in range(lanes)]
-            with k.loop(0, whole, lanes) as i:
-                for offset, vector in enumerate(transpose([(it + i).load(lanes).to(FLOAT32) for it in columns])):
+        whole = (depth & -4) * stride.equals(1).to(INT64)
+        with k.blocks(0, whole, _GATHERED_DEPTHS) as (start, length), k.loop(0, width, lanes) as first:
+            columns = [(source + starts[first + lane]).pinned() for lane in range(lanes)]
+            with k.loop(start, start + length, 4) as i:
+                for offset, vector in enumerate(transpose_fours([(it + i).load(4).to(FLOAT32) for it in columns])):
                     (panel + (i + offset) * width + first).store(vector)
         with k.loop(whole, depth) as i, k.loop(0, width) as column:
             panel[i * width + column] = source[starts[column] + i * stride].to(FLOAT32)
 
 
-def transpose(vectors: list[Value]) -> list[Value]:
-    """The columns of a square of vectors, found by swapping ever smaller blocks across its diagonal."""
-    vectors, size = list(vectors), len(vectors)
-    for block in (size >> level for level in range(1, size.bit_length())):
-        for row in (row for row in range(size) if not row & block):
-            vectors[row], vectors[row + block] = swap_blocks(vectors[row], vectors[row + block], block)
-    return vectors
+def transpose_fours(fours: Sequence[Value]) -> list[Value]:
+    """Four vectors, of which number `i` has lane `i` of each of `fours`.
+
+    Every fourth is joined first, which loads do for nothing. The shuffles then stay within 128 bits, and are cheap.
+    """
+    lanes = len(fours)
+
+    def pick(first: Value, second: Value, pattern: tuple[int, ...]) -> Value:
+        return first.shuffle([base + it % 4 + it // 4 * lanes for base in range(0, lanes, 4) for it in pattern], second)
+
+    a, b, c, d = (_joined(fours[start::4]) for start in range(4))
+    pairs = [(pick(a, b, half), pick(c, d, half)) for half in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [pick(*pair, half) for pair in pairs for half in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def _joined(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
 
 
 def swap_blocks(first: Value, second: Value, block: int) -> tuple[Value, Value]:

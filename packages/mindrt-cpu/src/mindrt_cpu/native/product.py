@@ -7,8 +7,18 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mindrt.backend import Dim, dims, dtypes
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, PackedPanels, Panels, multiply_block, split_product
-from mindrt_cpu.native.codegen import FLOAT32, INT64, Pointer, Value, ceil_divide, clamp, minimum
+from mindrt_cpu.native.blocks import (
+    BLOCK_DEPTH,
+    BLOCK_ROWS,
+    TALL_BLOCK_ROWS,
+    Block,
+    PackedPanels,
+    Panels,
+    multiply_block,
+    multiply_columns,
+    split_product,
+)
+from mindrt_cpu.native.codegen import FLOAT32, INT64, Index, Pointer, Value, ceil_divide, clamp, minimum
 from mindrt_cpu.native.panels import copy_rows, gather_panel, packed_view
 from mindrt_cpu.native.program import Description, KernelCode, View
 from mindrt_cpu.native.rowwise import multiply_row
@@ -19,6 +29,8 @@ from mindrt_cpu.native.tile import Rows
 SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
 STAGED_PITCH = BLOCK_DEPTH + 16
 """Elements between copied rows. The extra line keeps them out of each other's cache sets."""
+_COPIED_COLUMNS = 64
+_ROWS_AHEAD = 12
 _LONGEST_STAGED_ROW = 1 << 16
 _THIN_CHUNK_WEIGHTS = 1 << 15
 _THIN_CHUNK_COLUMNS = 1024
@@ -37,7 +49,7 @@ class Left(Protocol):
 class Right(Protocol):
     """A product's right operand."""
 
-    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels: ...
+    def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels: ...
 
 
 class ThinRight(Right, Protocol):
@@ -76,14 +88,18 @@ class Product:
     def emit(self, k: KernelCode) -> None:
         steps, (*batch, rows, columns) = k.size(self.steps), map(k.size, self.shape)
         rows *= (rows >= self.least_rows).to(INT64)
-        block = split_product(k, batch, rows, columns, steps, least_panels=8 if self.left.is_copied else 1)
+        by_columns = isinstance(self.right, Strided) and self.right.view.strides[-1] != 1 and not self.left.is_copied
+        least_panels = 8 if self.left.is_copied or (isinstance(self.right, Strided) and not by_columns) else 1
+        block = split_product(
+            k, batch, rows, columns, steps, least_panels, TALL_BLOCK_ROWS if by_columns else BLOCK_ROWS
+        )
         is_whole = self.shape[-1] % k.target.panel_width == 0
-        multiply_block(
+        (multiply_columns if by_columns else multiply_block)(
             k,
             block,
             steps,
             lambda start, length: self.left.rows(k, block, start, length),
-            self.right.panels(k, block.batch, steps),
+            self.right.panels(k, block, steps),
             BatchResults(k, self.epilogue, block.batch, is_whole),
         )
 
@@ -161,8 +177,8 @@ class Packed:
 
     view: View
 
-    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
-        return PackedPanels(self.view.at(k, *batch), steps)
+    def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
+        return PackedPanels(self.view.at(k, *block.batch), steps)
 
 
 @dataclass(frozen=True)
@@ -171,8 +187,11 @@ class Strided:
 
     view: View
 
-    def panels(self, k: KernelCode, batch: Sequence[Value], steps: Value) -> Panels:
-        return _CopiedPanels(k, self.view.at(k, *batch), *self.view.strides[-2:])
+    def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
+        matrix, (down, across) = self.view.at(k, *block.batch), map(k.stride, self.view.strides[-2:])
+        if self.view.strides[-1] == 1:
+            return _CopiedRows(k, matrix, down, block)
+        return _GatheredColumns(k, matrix, down, across)
 
     @property
     def least_columns(self) -> int:
@@ -193,30 +212,47 @@ class Strided:
 
 
 @dataclass(frozen=True, eq=False)
-class _CopiedPanels:
-    """Each panel is copied just before its use."""
+class _CopiedRows:
+    """Panels of a matrix with dense rows. Several are copied at once, so that each visit to a row brings more."""
 
     k: KernelCode
     matrix: Pointer
-    depth_stride: Dim
-    column_stride: Dim
+    stride: Index
+    block: Block
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
-        k, width = self.k, self.k.target.panel_width
-        down, across = k.stride(self.depth_stride), k.stride(self.column_stride)
-        panel, corner = k.scratch(FLOAT32, BLOCK_DEPTH * width), self.matrix + start * down + column * across
-        if self.column_stride == 1:
-            with k.loop(0, length) as i:
-                (corner + i * down + width).prefetch(level=2)
-                (panel + i * width).store((corner + i * down).load(width, count=count))
-        else:
-            gather_panel(panel, corner, lambda j: j * across, count, down, length)
+        k, width, block = self.k, self.k.target.panel_width, self.block
+        panels = k.scratch(FLOAT32, STAGED_PITCH * _COPIED_COLUMNS)
+        place = (column - block.first_column) & (_COPIED_COLUMNS - 1)
+        with k.when(place.equals(0)), k.loop(0, length) as i:
+            row = self.matrix + (start + i) * self.stride + column
+            with k.blocks(0, minimum(block.first_column + block.columns - column, _COPIED_COLUMNS), width) as (j, some):
+                (row + _ROWS_AHEAD * self.stride + j).prefetch()
+                (panels + j * STAGED_PITCH + i * width).store((row + j).load(width, count=some))
+        return panels + place * STAGED_PITCH
+
+    def origin(self, column: Value, start: Value) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class _GatheredColumns:
+    """Panels of any other matrix, such as PyTorch's transposed weights."""
+
+    k: KernelCode
+    matrix: Pointer
+    down: Index
+    across: Index
+
+    def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
+        panel = self.k.scratch(FLOAT32, BLOCK_DEPTH * self.k.target.panel_width)
+        corner = self.matrix + start * self.down + column * self.across
+        gather_panel(panel, corner, lambda j: j * self.across, count, self.down, length)
         return panel
 
-    def origin(self, column: Value, start: Value) -> Pointer | None:
-        # The columns of a transposed matrix, such as PyTorch's weights, are one stream if a block holds them whole.
-        is_stream = self.depth_stride == 1 and isinstance(self.column_stride, int) and self.column_stride <= BLOCK_DEPTH
-        return self.matrix + column * self.k.stride(self.column_stride) if is_stream else None
+    def origin(self, column: Value, start: Value) -> Pointer:
+        # If the columns follow each other, their blocks of the depth take equal shares of one stream.
+        return self.matrix + column * self.across + start * self.k.target.panel_width
 
 
 def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Description]:
@@ -235,7 +271,7 @@ def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Des
 def _describe(site: Site) -> list[Description]:
     left, right = site.operands
     if not right.is_constant:
-        return thin_or_tiled(site, Strided(right.view), most_thin_rows=4 if 1 in right.strides[-2:] else 0)
+        return thin_or_tiled(site, Strided(right.view), most_thin_rows=2 if 1 in right.strides[-2:] else 0)
     packed = Packed(packed_view(right.constant(), site.target))
     return [Product(site.shape, left.shape[-1], FloatRows(left.view), packed, site.epilogue())]
 
