@@ -50,6 +50,7 @@ def attention(
     batch, heads, queries, size = query.shape
     for a, b in (*zip(key.shape[:3], value.shape[:3], strict=True), (batch, key.shape[0]), (size, key.shape[3])):
         same_size(a, b, *facts)
+    require(dims.less(0, key.shape[1]), *facts)
     require(dims.equal(heads // key.shape[1] * key.shape[1], heads), *facts)
     if mask is not None:
         common_dtype(mask, among={dtypes.BOOL, query.dtype})

@@ -1,0 +1,5 @@
+"""The one table of operator cases, by family. References favour being plainly right over being fast."""
+
+from mindrt.testing.table import elementwise, layers, linear, movement, reductions
+
+CASES = (*elementwise.CASES, *movement.CASES, *reductions.CASES, *linear.CASES, *layers.CASES)
