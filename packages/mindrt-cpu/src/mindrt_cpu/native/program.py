@@ -218,4 +218,4 @@ def _fields(part: object) -> dict[str, object]:
 @functools.lru_cache(maxsize=1024)
 def _multiple(size: Expression) -> int:
     """What a size is sure to be a multiple of. It spares many kernels their code for part of a vector."""
-    return next(factor for factor in (32, 8, 1) if size % factor == 0)
+    return 1 if isinstance(size, Passed) else next(factor for factor in (32, 8, 1) if size % factor == 0)

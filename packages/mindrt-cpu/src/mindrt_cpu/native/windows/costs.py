@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mindrt.backend import Dim, Shape, Sizes, dims
+from mindrt_cpu.native.windows.shallow import DEEPEST
 from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
 from mindrt_cpu.native.windows.winograd import MOST_CHANNELS, MOST_POINTS
 
@@ -42,6 +43,12 @@ def choose_tilings(
         if estimate * _LEAST_GAIN < least:
             best, least = tilings, estimate
     return best
+
+
+def is_shallow(depth: int, batch: Dim, counts: Shape) -> bool:
+    """Whether a product of that depth deserves a tile of its own, which takes longer to compile."""
+    rows = _guess(batch, 1) * math.prod(_guess(count, _TYPICAL_SIDE) for count in counts)
+    return depth <= DEEPEST and rows >= 2 * depth
 
 
 def _candidates(window: Sequence[int]) -> Iterator[tuple[int, tuple[Tiling, ...]]]:

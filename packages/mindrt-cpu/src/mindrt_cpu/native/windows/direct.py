@@ -7,23 +7,24 @@ A transposed convolution of stride `s` is `s` ordinary ones, its phases. Each ha
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mindrt.backend import Array, Dim
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, PackedPanels, Panels, multiply_block, split_product
+from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, PackedPanels, Panels, multiply_block, split_product
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, ceil_divide, minimum, select
 from mindrt_cpu.native.panels import pack_weights
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Rows
-from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, Span, list_positions
+from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, Span, list_positions, product
 from mindrt_cpu.native.windows.patches import copy_patches, runs
+from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow
+
+_PANELS_FOR_A_COPY = 8
 
 
 class Patches(enum.Enum):
@@ -47,43 +48,59 @@ class DirectConvolution:
     transposed: bool
     """If so, tap `j` of the input at `i` adds to the result at `i * stride + j * dilation - before`."""
     patches: Patches
+    shallow: bool
     outlet: Outlet
 
-    note = "direct"
+    @property
+    def note(self) -> str:
+        return "direct, in registers" if self.shallow else "direct"
 
     def emit(self, k: KernelCode) -> None:
         image, spans = self.image, self.image.spans(k)
         batch, channels, filters, groups = map(k.size, (image.batch, image.channels, self.filters, self.groups))
         periods = [span.stride if self.transposed else k.index(1) for span in spans]
-        most_rows = _product(batch, map(ceil_divide, (span.count for span in spans), periods))
-        most_depth = _product(channels, (_most_taps(span) if self.transposed else span.window for span in spans))
-        least_panels = 1 if self.patches is Patches.IN_PLACE else 8
-        block = split_product(k, [_product(groups, periods)], most_rows, filters, most_depth, least_panels)
+        most_rows = product(batch, map(ceil_divide, (span.count for span in spans), periods))
+        most_depth = product(channels, (_most_taps(span) if self.transposed else span.window for span in spans))
+        block = self._split(k, product(groups, periods), most_rows, filters, most_depth)
         group, *residues = unravel(block.batch[0], [groups, *periods])
 
         phases = list(map(_Phase.at_residue, spans, residues) if self.transposed else map(_Phase.whole, spans))
         spans = [phase.span for phase in phases]
-        extents = [batch, *(span.count for span in spans)]
-        block = replace(block, rows=minimum(block.rows, _product(batch, extents[1:]) - block.first_row))
-        with k.when(block.rows <= 0):
-            k.give()
-        pixels = list_positions(k, extents, block.first_row, block.rows, BLOCK_ROWS)
+        extents, depth = [batch, *(span.count for span in spans)], product(channels, (span.window for span in spans))
         source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
-
-        def left(start: Value, length: Value) -> Rows:
-            if self.patches is Patches.IN_PLACE:
-                return Rows(source + start, spans[-1].step).after(block.first_row)
-            joined = self.patches is Patches.JOINED
-            return copy_patches(k, image, source, spans, pixels, block.rows, (start, length), joined)
-
         right: Panels
         if isinstance(self.weights, Held):
             columns = ceil_divide(filters, k.target.panel_width) * k.target.panel_width
             right = PackedPanels(k.memory(self.weights) + block.batch[0] * columns * most_depth, most_depth)
         else:
             right = _CopiedFilters(k, self.weights, group, channels, phases)
-        results = _Results(k, self.outlet, pixels, block.first_row, phases, group * filters)
-        multiply_block(k, block, _product(channels, (span.window for span in spans)), left, right, results)
+
+        end = minimum(block.first_row + block.rows, product(batch, extents[1:]))
+        with k.blocks(block.first_row, end, BLOCK_ROWS) as (first_row, rows):
+            block = replace(block, first_row=first_row, rows=rows)
+            pixels = list_positions(k, extents, first_row, rows, BLOCK_ROWS)
+            results = _Results(k, self.outlet, pixels, first_row, phases, group * filters)
+
+            def left(start: Value, length: Value) -> Rows:
+                if self.patches is Patches.IN_PLACE:
+                    return Rows(source + start, spans[-1].step).after(first_row)
+                joined = self.patches is Patches.JOINED
+                return copy_patches(k, image, source, spans, pixels, rows, (start, length), joined)
+
+            if self.shallow:
+                multiply_shallow(k, block, depth, left(k.index(0), depth), right, self.outlet, results.place_of)
+            else:
+                multiply_block(k, block, depth, left, right, results)
+
+    def _split(self, k: KernelCode, matrices: Value, rows: Value, columns: Value, depth: Value) -> Block:
+        if self.shallow:
+            return split_shallow(k, matrices, rows, columns, depth)
+        if self.patches is Patches.IN_PLACE:
+            return split_product(k, [matrices], rows, columns, depth)
+        # Each chunk copies its rows, so it takes many columns, as long as that leaves every thread a chunk.
+        sharers = ceil_divide(k.threads, matrices * ceil_divide(rows, BLOCK_ROWS))
+        least_panels = minimum(ceil_divide(columns, sharers * k.target.panel_width), _PANELS_FOR_A_COPY)
+        return split_product(k, [matrices], rows, columns, depth, least_panels)
 
 
 def pack_filters(filters: Array, target: Target, phase_taps: Sequence[Sequence[Sequence[int]]]) -> Held:
@@ -105,10 +122,6 @@ def pack_filters(filters: Array, target: Target, phase_taps: Sequence[Sequence[S
 def transposed_taps(window: int, stride: int, dilation: int) -> list[list[int]]:
     """Each phase's taps along one axis, as `_Phase.at_residue` finds them."""
     return [[tap for tap in reversed(range(window)) if tap * dilation % stride == residue] for residue in range(stride)]
-
-
-def _product(first: Value, others: Iterable[Value]) -> Value:
-    return functools.reduce(operator.mul, others, first)
 
 
 def _most_taps(span: Span) -> Value:
@@ -188,21 +201,20 @@ class _Results:
     phases: Sequence[_Phase]
     first_channel: Value
 
+    def place_of(self, row: Value) -> list[Value]:
+        """The position of a row's first result."""
+        batch, *indices = self.pixels[row - self.first_row]
+        pixel = (it.first_result + index * it.result_step for it, index in zip(self.phases, indices, strict=True))
+        return [batch, *pixel, self.first_channel]
+
     def prefetch(self, row: Value, column: Value) -> None:
-        self.outlet.prefetch(self.k, self._pixel(row), self.first_channel + column)
+        *pixel, channel = self.place_of(row)
+        self.outlet.prefetch(self.k, pixel, channel + column)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
-        k, lanes, pixel = self.k, self.k.target.lanes, self._pixel(row)
+        k, lanes, (*pixel, channel) = self.k, self.k.target.lanes, self.place_of(row)
         for first in range(0, sums.type.lanes, lanes):
             with k.when(count > first):
+                vector = sums.shuffle(range(first, first + lanes))
                 length = minimum(count - first, lanes) if self.outlet.ragged else None
-                self.outlet.epilogue.finish(
-                    k, (*pixel, self.first_channel + column + first), sums.shuffle(range(first, first + lanes)), length
-                )
-
-    def _pixel(self, row: Value) -> list[Value]:
-        batch, *indices = self.pixels[row - self.first_row]
-        return [
-            batch,
-            *(it.first_result + index * it.result_step for it, index in zip(self.phases, indices, strict=True)),
-        ]
+                self.outlet.epilogue.finish(k, (*pixel, channel + column + first), vector, length)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mindrt.backend import Dim
@@ -74,6 +75,11 @@ class Outlet:
     ragged: bool
     """Whether a run of channels may end within a vector. If none does, the code for that is left out."""
 
+    @property
+    def takes_whole_vectors(self) -> bool:
+        """Whether each of its loads and stores is one instruction, so that a kernel may hold many copies of it."""
+        return not self.ragged and all(access.strides[-1] in (0, 1) for access in self.epilogue.body.nest.accesses())
+
     def prefetch(self, k: KernelCode, pixel: Sequence[Value], channel: Value) -> None:
         self.epilogue.prefetch(k, (*pixel, channel))
 
@@ -83,6 +89,10 @@ class Outlet:
         with k.blocks(0, count, lanes) as (first, length):
             vector = (results + first).load(lanes)
             self.epilogue.finish(k, (*pixel, channel + first), vector, length if self.ragged else None)
+
+
+def product(first: Value, others: Iterable[Value]) -> Value:
+    return functools.reduce(Value.__mul__, others, first)
 
 
 class Records:

@@ -6,6 +6,7 @@ Every size is `Passed`, so the layers of a network share a handful of compiled k
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -20,9 +21,9 @@ from mindrt_cpu.native.panels import allocate_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.steps import Epilogue, element_of
-from mindrt_cpu.native.windows.channelwise import MOST_ADDRESSES, SEGMENT, Channelwise, Combine, Sweep
-from mindrt_cpu.native.windows.costs import choose_tilings
+from mindrt_cpu.native.steps import Epilogue
+from mindrt_cpu.native.windows.channelwise import MOST_ADDRESSES, Channelwise, Combine, Sweep
+from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
 from mindrt_cpu.native.windows.direct import DirectConvolution, Patches, pack_filters, transposed_taps
 from mindrt_cpu.native.windows.geometry import Axis, Image, Outlet
 from mindrt_cpu.native.windows.winograd import WinogradConvolution, transform_filters
@@ -44,7 +45,7 @@ def _objection(site: Site) -> str | None:
         return "native windows work in float32"
     if max(*_setting(site, "strides"), *_setting(site, "dilations")) > _LARGEST_STEP:
         return "the strides or dilations are too large for native code"
-    if site.operator in _POOLS and not _fits_table(site):
+    if site.operator in _POOLS and not _sweep(site):
         return "the window is too large for a native pool"
     if _is_transposed(site) and np.prod(_setting(site, "strides"), dtype=float) > _MOST_PHASES:
         return "the strides are too large for a native transposed convolution"
@@ -114,39 +115,34 @@ def _outlet(site: Site, run: Dim) -> Outlet:
 # Channel by channel
 
 
-def _sweep(site: Site, combine: Combine, weights: View | None) -> Sweep:
-    last, source, lanes = _axes(site)[-1], site.operands[0], site.target.lanes
-    adjacent = _channel_step(site) == 1 and (weights is None or weights.strides[1] == 1)
-    return Sweep(
-        combine,
-        element_of(source.dtype),
-        weights.element if weights else FLOAT32,
-        lanes if adjacent and dims.at_most(lanes, source.shape[1]) else 1,
-        *cast("tuple[int, int, int]", (last.window, last.stride, last.dilation)),
-    )
-
-
-def _fits_table(site: Site) -> bool:
+def _sweep(site: Site) -> Sweep | None:
+    """None where the windows are too large for the table of addresses, or are not known yet."""
     window = tuple(axis.window for axis in _axes(site))
     if not dims.is_static(window):
-        return False
-    return dims.at_most(dims.product(window[:-1]) * _sweep(site, Combine.SUM, None).reach(SEGMENT), MOST_ADDRESSES)
+        return None
+    sweep = Sweep(window[-1], _setting(site, "strides")[-1], _setting(site, "dilations")[-1])
+    return sweep if math.prod(window[:-1]) * sweep.pitch <= MOST_ADDRESSES else None
 
 
 def _channelwise(site: Site, combine: Combine, weights: View | None) -> Channelwise:
-    channels = site.shape[1]
-    return Channelwise(_image(site, channels), _sweep(site, combine, weights), weights, _outlet(site, channels))
+    channels, sweep = site.shape[1], _sweep(site)
+    assert sweep
+    adjacent = _channel_step(site) == 1 and (weights is None or weights.strides[1] == 1)
+    lanes = site.target.lanes if adjacent and dims.at_most(site.target.lanes, channels) else 1
+    return Channelwise(_image(site, channels), sweep, combine, weights, lanes, _outlet(site, channels).epilogue)
 
 
 def _depthwise(site: Site) -> Channelwise | None:
     weights, channels = site.operands[1], _groups(site)
-    if _is_transposed(site) or weights.shape[:2] != (channels, 1) or not _fits_table(site):
+    if _is_transposed(site) or weights.shape[:2] != (channels, 1) or not _sweep(site):
         return None
     if weights.is_constant:
         by_tap = weights.constant().reshape(channels, -1).T
-        held = Held(allocate_weights(by_tap.shape, dtypes.FLOAT32), FLOAT32)
-        held.array[...] = by_tap
-        return _channelwise(site, Combine.WEIGHTED_SUM, View(held, 0, (Passed(channels), 1)))
+        # An odd number of cache lines between taps spreads them over the cache's sets.
+        pitch = (-(-channels // 16) | 1) * 16
+        held = Held(allocate_weights((len(by_tap), pitch), dtypes.FLOAT32), FLOAT32)
+        held.array[:, :channels] = by_tap
+        return _channelwise(site, Combine.WEIGHTED_SUM, View(held, 0, (Passed(pitch), 1)))
     flat = Strided(weights.shape, weights.strides).reshape((channels, dims.product(weights.shape[2:])))
     view = flat and replace(weights.view, strides=_passed_strides(flat.strides[::-1]))
     return view and _channelwise(site, Combine.WEIGHTED_SUM, view)
@@ -171,16 +167,20 @@ def _winograd(site: Site) -> WinogradConvolution | None:
 
 
 def _direct(site: Site) -> DirectConvolution:
-    groups = _groups(site)
+    groups, weights = _groups(site), _grouped_weights(site)
     channels, filters = site.operands[0].shape[1] // groups, site.shape[1] // groups
+    outlet = _outlet(site, filters)
+    # The packed weights' axes are [groups, phases, panels, depth, ...].
+    shallow = isinstance(weights, Held) and is_shallow(weights.array.shape[3], site.shape[0], site.shape[2:])
     return DirectConvolution(
         _image(site, channels),
         Passed(groups),
         Passed(filters),
-        _grouped_weights(site),
+        weights,
         _is_transposed(site),
         _patches(site, channels),
-        _outlet(site, filters),
+        shallow and outlet.takes_whole_vectors,
+        outlet,
     )
 
 
