@@ -19,7 +19,7 @@ REFERENCES = {
     "tanh": (np.tanh, 6),
     "erf": (np.vectorize(math.erf), 8),
 }
-FUNCTIONS.update({name: getattr(elementary, name) for name in (*REFERENCES, "exp_of_negative")})
+FUNCTIONS.update({name: getattr(elementary, name) for name in (*REFERENCES, "exp_of_negative", "sigmoid")})
 
 HOST = host_target()
 # The oldest x86-64 has no fused multiply-add and cannot convert float16.
@@ -53,6 +53,13 @@ def test_saturating_functions_reach_one_exactly_and_never_pass_it(name):
     result = mapped(name, x)
     assert result.max() == 1
     assert (result[x > 9.1] == 1).all()
+
+
+def test_sigmoid_is_right_down_to_the_subnormals():
+    x = float32_samples()
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(mapped("sigmoid", x), 1 / (1 + np.exp(-x.astype(np.float64))), 3e-7, 1e-38)
+    assert mapped("sigmoid", np.float32([-np.inf, -100, np.inf])).tolist() == [0, 0, 1]
 
 
 def test_softmax_exp_gives_hidden_scores_no_weight():

@@ -89,7 +89,11 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (exp(-x) + 1)
+    if x.type.scalar != FLOAT32:
+        return 1 / (exp(-x) + 1)
+    # One power of two will do. At the bound it is infinite, and only results below 1e-38 become 0 too soon.
+    mantissa, exponent = _split_exp(clamp(-x, -80.0, 89.0))
+    return 1 / multiply_add(mantissa, _power_of_two(exponent), 1)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -115,5 +119,5 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 
 def _power_of_two(exponent: Value) -> Value:
-    """For an exponent from -126 to 127. That of -127 gives 0."""
+    """For an exponent from -126 to 127. That of -127 gives 0, and that of 128 infinity."""
     return ((exponent + 127) << 23).view(FLOAT32)
