@@ -61,11 +61,10 @@ class Sweep:
     window: int
     stride: int
     dilation: int
-
-    @property
-    def pixels(self) -> int:
-        """Neighbouring results that are summed together. With a line's weights, they fit 16 registers."""
-        return 7 if self.window == _MOST_UNROLLED else 8
+    lanes: int
+    """The channels in a vector: 1 where they are too few for one, or do not lie side by side."""
+    pixels: int
+    """Neighbouring results that are summed together. They share inputs, and hide each other's latency."""
 
     @property
     def reach(self) -> int:
@@ -92,8 +91,6 @@ class Channelwise:
     combine: Combine
     weights: View | None
     """Its axes are [taps, channels]."""
-    lanes: int
-    """1 where the channels are too few for a vector, or do not lie side by side."""
     epilogue: Epilogue
 
     note = "channel by channel"
@@ -115,12 +112,12 @@ class Channelwise:
             (padding + i).store(k.constant(self.combine.identity, FLOAT32.times(k.target.lanes)))
         with k.loop(0, places.count) as row, k.blocks(0, channels, breadth) as (start, length):
             # The last vector overlaps its neighbour, so nothing past the channels is touched.
-            channel, length = minimum(start, channels - self.lanes), maximum(length, self.lanes)
+            channel, length = minimum(start, channels - self.sweep.lanes), maximum(length, self.sweep.lanes)
             *line, segment = places[row]
             first, end = segment * _SEGMENT, minimum(segment * _SEGMENT + _SEGMENT, last.count)
             self._list_inputs(k, table, lines, [*line, first], end, channel, padding)
-            with k.loop(first, end, self.sweep.pixels) as pixel, k.loop(0, length, self.lanes) as offset:
-                offset = minimum(offset, length - self.lanes)
+            with k.loop(first, end, self.sweep.pixels) as pixel, k.loop(0, length, self.sweep.lanes) as offset:
+                offset = minimum(offset, length - self.sweep.lanes)
                 totals = self._combine(k, table + (pixel - first) * self.sweep.stride, lines, channel, offset)
                 for number, total in enumerate(totals):
                     with k.when(pixel + number < end, likely=True):
@@ -144,17 +141,18 @@ class Channelwise:
         sweep = self.sweep
         unrolled = sweep.window if sweep.window <= _MOST_UNROLLED else 1
         totals = [
-            k.variable(k.constant(self.combine.identity, FLOAT32.times(self.lanes))) for _ in range(self.sweep.pixels)
+            k.variable(k.constant(self.combine.identity, FLOAT32.times(self.sweep.lanes)))
+            for _ in range(self.sweep.pixels)
         ]
         groups = nullcontext(0) if unrolled == sweep.window else k.loop(0, sweep.window)
         with k.loop(0, lines) as line, groups as first:
             taps = [line * sweep.window + first + tap for tap in range(unrolled)]
-            weights = [self.weights.at(k, tap, channel + offset).load(self.lanes) for tap in taps if self.weights]
+            weights = [self.weights.at(k, tap, channel + offset).load(self.sweep.lanes) for tap in taps if self.weights]
             addresses = table + line * sweep.pitch + first * sweep.dilation
             # Each input is loaded once, and goes to every total whose window holds it.
             for place, uses in sweep.uses(unrolled).items():
                 pixel = k.pointer(addresses[place], self.image.view.element)
-                value = (pixel + offset * k.stride(self.image.view.strides[-1])).load(self.lanes)
+                value = (pixel + offset * k.stride(self.image.view.strides[-1])).load(self.sweep.lanes)
                 for result, tap in uses:
                     totals[result].set(self._add(totals[result].get(), value, weights[tap] if weights else None))
         return totals

@@ -115,21 +115,23 @@ def _outlet(site: Site, run: Dim) -> Outlet:
 # Channel by channel
 
 
-def _sweep(site: Site) -> Sweep | None:
+def _sweep(site: Site, adjacent: bool = False) -> Sweep | None:
     """None where the windows are too large for the table of addresses, or are not known yet."""
     window = tuple(axis.window for axis in _axes(site))
     if not dims.is_static(window):
         return None
-    sweep = Sweep(window[-1], _setting(site, "strides")[-1], _setting(site, "dilations")[-1])
+    # The sums and one line's weights share 16 registers. Two vectors of channels use all of each cache line at once.
+    lanes, pixels = site.target.lanes, 7 if window[-1] == 7 else 8
+    shapes = [*[(2 * lanes, 4)] * (window[-1] <= 3), (lanes, pixels)] if adjacent else []
+    shape = next((it for it in shapes if dims.at_most(it[0], site.shape[1])), (1, pixels))
+    sweep = Sweep(window[-1], _setting(site, "strides")[-1], _setting(site, "dilations")[-1], *shape)
     return sweep if math.prod(window[:-1]) * sweep.pitch <= MOST_ADDRESSES else None
 
 
 def _channelwise(site: Site, combine: Combine, weights: View | None) -> Channelwise:
-    channels, sweep = site.shape[1], _sweep(site)
+    sweep = _sweep(site, adjacent=_channel_step(site) == 1 and (weights is None or weights.strides[1] == 1))
     assert sweep
-    adjacent = _channel_step(site) == 1 and (weights is None or weights.strides[1] == 1)
-    lanes = site.target.lanes if adjacent and dims.at_most(site.target.lanes, channels) else 1
-    return Channelwise(_image(site, channels), sweep, combine, weights, lanes, _outlet(site, channels).epilogue)
+    return Channelwise(_image(site, site.shape[1]), sweep, combine, weights, _outlet(site, site.shape[1]).epilogue)
 
 
 def _depthwise(site: Site) -> Channelwise | None:
