@@ -48,7 +48,9 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         console = Console()
         if not console.is_terminal:
             console.width = 10_000  # one line a row, for grep
-        console.print(table, "")
+        with console.capture() as capture:
+            console.print(table)
+        click.echo("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
 
 
 def _text_of(cell: object) -> str:

@@ -66,7 +66,7 @@ class OrtValue:
         size = math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0 or (size and not address):
             raise InputError(f"there can be no buffer of shape {list(shape)} at the address {address}.")
-        return cls(np.ndarray(shape, dtype, (ctypes.c_byte * size).from_address(address) if size else None))
+        return cls(np.ndarray(shape, dtype, memoryview((ctypes.c_byte * size).from_address(address)) if size else None))
 
     def numpy(self) -> Array:
         return np.asarray(self._data)
