@@ -118,7 +118,7 @@ class _Windows:
             self._write(node)
 
     def require_strides(self, value: Value) -> View:
-        """`value` as strides on a tensor that is in memory or generated, once the reshapes that have none are written."""
+        """`value` as strides on a stored or generated tensor, once the reshapes that have none are written."""
         chain = [node for node in self._chain(value) if node.inputs]
         source = chain[-1].inputs[0] if chain else value
         view = View.dense(source.shape, layout_of(source))

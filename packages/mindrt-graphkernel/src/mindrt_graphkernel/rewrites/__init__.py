@@ -8,8 +8,8 @@ from mindrt_graphkernel.rewrites.normalisation import NORMALISATIONS
 from mindrt_graphkernel.rewrites.siblings import merge_sibling_products
 from mindrt_graphkernel.rewrites.simplification import SIMPLIFICATIONS
 
-__all__ = ["merge_sibling_products", "recognise", "refine"]
+__all__ = ["FIRST_RULES", "SECOND_RULES", "merge_sibling_products"]
 
-recognise = Rules(SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS).apply
-refine = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS).apply
-"""A second pass, since these rules need to know how many readers a value has once the first has dropped some."""
+FIRST_RULES = Rules(SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS)
+SECOND_RULES = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS)
+"""These need to know how many readers a value has once the first rules have dropped some."""

@@ -33,10 +33,10 @@ _ABSORBING = -1e30
 
 @dataclass(frozen=True)
 class _Scores:
-    """`query @ columns * scale`, masked. They have the shape `shape`, which a later reshape may have regrouped."""
+    """`query @ key.T * scale`, masked. They have the shape `shape`, which a later reshape may have regrouped."""
 
     query: Value
-    columns: Value
+    key: Value
     shape: Shape
     scale: float = 1.0
     mask: Value | None = None
@@ -58,13 +58,15 @@ class _Scores:
 
     def regrouped(self, shape: Shape) -> _Scores:
         """The same matrices under other batch axes."""
-        query, columns = (_with_batch(x, self.shape[:-2], shape[:-2]) for x in (self.query, self.columns))
-        return replace(self, query=query, columns=columns, shape=shape)
+        query, key = (_with_batch(x, self.shape[:-2], shape[:-2]) for x in (self.query, self.key))
+        return replace(self, query=query, key=key, shape=shape)
 
 
 def _with_batch(matrices: Value, batch: Shape, regrouped: Shape) -> Value:
     each = matrices.shape[-2:]
-    return reshaped(op.broadcast_to(matrices, shape=(*batch, *each)), (*regrouped, *each))
+    if matrices.shape[:-2] != batch:
+        matrices = op.broadcast_to(matrices, shape=(*batch, *each))
+    return matrices if batch == regrouped else reshaped(matrices, (*regrouped, *each))
 
 
 def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
@@ -73,7 +75,9 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) 
     if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or scene.uses(value) != readers:
         return None
     if node.operator is op.matmul:
-        return _Scores(node.inputs[0], node.inputs[1], value.shape)
+        query, columns = node.inputs
+        last = columns.rank - 1
+        return _Scores(query, transposed(columns, (*range(last - 1), last, last - 1)), value.shape)
     if node.operator is op.convert and node.inputs[0].dtype in dtypes.HALVES:
         return _scores(node.inputs[0], scene, depth - 1)
     if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:]:
@@ -160,14 +164,14 @@ def attention(node: Node, scene: Scene) -> Value | None:
     batch = scores.shape[:-2] if regrouped else shape[:-2]
     if len(batch) > 2 or (regrouped and weights.shape[:-2] != shape[:-2]):
         return None
-    if scores.columns.shape[-1] != scores.shape[-1] and value.shape[-2] != scores.columns.shape[-1]:
+    if scores.key.shape[-2] not in (scores.shape[-1], value.shape[-2]):
         return None
     full = (*[1] * (2 - len(batch)), *batch)
     query = op.broadcast_to(scores.query, shape=(*batch, shape[-2], scores.query.shape[-1]))
-    query, columns = (_with_batch(x, batch, full) for x in (query, scores.columns))
+    query, key = (_with_batch(x, batch, full) for x in (query, scores.key))
     result = op.attention(
         query,
-        transposed(columns, (0, 1, 3, 2)),
+        key,
         _with_batch(value, shape[:-2], full),
         scores.mask,
         scale=scores.scale,

@@ -21,6 +21,10 @@ def separate_causal(mask: Value, queries: Dim, keys: Dim) -> tuple[Value | None,
         return None, None
     if mask.dtype == dtypes.BOOL:
         return _separate_condition(mask, queries, keys)
+    for term, bias in either_order(mask, op.add):
+        visible, fill = _as_choice(unbroadcast(term)) or (None, 0.0)
+        if visible and fill == -math.inf and (offset := _causal_offset(visible, queries, keys)) is not None:
+            return bias, offset
     visible, fill = _as_choice(mask) or (None, 0.0)
     if visible is None:
         return mask, None
@@ -62,8 +66,6 @@ def _causal_offset(visible: Value, queries: Dim, keys: Dim) -> Dim | None:
     """`offset`, where `visible[..., query, key]` is `key <= query + offset`."""
     if visible.rank < 2 or visible.shape[-2:] != (queries, keys):
         return None
-    if visible.constant is not None:
-        return _constant_offset(visible.constant)
     slack = _slack(visible)
     if slack is None:
         return None
@@ -72,19 +74,21 @@ def _causal_offset(visible: Value, queries: Dim, keys: Dim) -> Dim | None:
     return slack.offset if all(size == 1 or found == stride for size, found, stride in axes) else None
 
 
-def _constant_offset(visible: Array) -> int | None:
-    if visible.size == 0:
+def _slack_of_triangle(visible: Array) -> View | None:
+    """Models keep a triangle of their greatest length as a constant, and slice it."""
+    if visible.size == 0 or visible.ndim < 2:
         return None
     queries, keys = visible.shape[-2:]
     offset = int(visible.reshape(-1, keys)[0].sum()) - 1
-    return offset if (visible == np.tri(queries, keys, offset, dtype=bool)).all() else None
+    is_triangle = (visible == np.tri(queries, keys, offset, dtype=bool)).all()
+    return View(visible.shape, (*[0] * (visible.ndim - 2), 1, -1), offset) if is_triangle else None
 
 
 def _slack(condition: Value, depth: int = DEEPEST) -> View | None:
     """A linear function of position, as strides and an offset, that is not negative exactly where `condition` holds."""
     node = condition.producer
     if node is None or depth == 0:
-        return None
+        return None if condition.constant is None else _slack_of_triangle(condition.constant)
     if opposite := operand_of(condition, op.logical_not):
         found = _slack(opposite, depth - 1)
         return found and View(found.shape, tuple(-stride for stride in found.strides), -found.offset - 1)
