@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from mindrt import operators as op
-from mindrt.ir import dtypes
-from mindrt_cpu.native.panels import pack_weights
+from mindrt.ir import constant, dtypes
+from mindrt_cpu.native.jit import Compiler
+from mindrt_cpu.native.packing import Packer
 from mindrt_cpu.native.target import TARGETS, host_target
 from tests.cpu.guarded import check, draw
 
@@ -27,16 +28,30 @@ def test_packed_weights_with_an_epilogue(tiles):
 
 
 @pytest.mark.parametrize("stored", ["float16", "bfloat16"])
-def test_weights_that_fit_16_bits_are_stored_so(stored):
-    exact = weights(stored, 50, 48).astype(np.float32)
-    assert pack_weights(exact, host_target()).array.dtype == stored
-    check(lambda x: op.matmul(x, exact), "float32[m, 50]", examples=8)
-    exact[-1, -1] = 1 / 3
-    assert pack_weights(exact, host_target()).array.dtype == np.float32
+@pytest.mark.parametrize("shape", [(50, 48), (300, 277)])
+def test_weights_that_fit_16_bits_are_stored_so(stored, shape):
+    packer, exact = Packer(Compiler(host_target()), threads=2), weights(stored, *shape).astype(np.float32)
+    assert packer.pack(exact).array.dtype == stored
+    check(lambda x: op.matmul(x, exact), f"float32[m, {shape[0]}]", examples=5)
+    check(lambda x: op.matmul(x, exact.T), f"float32[m, {shape[1]}]", examples=5)
+    exact[-1, -2] = 1 / 3
+    assert packer.pack(exact).array.dtype == np.float32
+
+
+def test_layers_that_share_weights_share_their_panels(monkeypatch):
+    packed = []
+    monkeypatch.setattr(Packer, "pack", lambda *arguments, pack=Packer.pack: packed.append(1) or pack(*arguments))
+
+    def twice(x):
+        shared = constant(weights("float32", 40, 40))
+        return op.matmul(op.tanh(op.matmul(x, shared)), shared)
+
+    check(twice, "float32[m, 40]", examples=3)
+    assert packed == [1]
 
 
 def test_a_batch_of_constant_matrices():
-    check(lambda x: op.matmul(x, weights("float32", 3, 9, 20)), "float32[b, 3, m, 9]", examples=10)
+    check(lambda x: op.matmul(x, weights("float32", 3, 90, 261)), "float32[b, 3, m, 90]", examples=10)
 
 
 @pytest.mark.parametrize("tiles", TILES)

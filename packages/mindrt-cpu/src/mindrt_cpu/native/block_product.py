@@ -14,7 +14,6 @@ import numpy as np
 from mindrt.backend import dtypes
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.codegen import FLOAT32, INT32, Code, Pointer, Type, Value, ceil_divide, multiply_add
-from mindrt_cpu.native.panels import as_panels, pack_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32, thin_or_tiled
 from mindrt_cpu.native.program import Description, Held, KernelCode
 from mindrt_cpu.native.site import Recipe, Site
@@ -139,7 +138,7 @@ def _describe(site: Site) -> list[Description]:
     bits, (columns, blocks, block_bytes) = cast("int", site.attributes["bits"]), packed.shape
     zeros = given_zeros[0] if given_zeros else np.broadcast_to(np.float32(2 ** (bits - 1)), scales.shape)
     words = np.ascontiguousarray(packed).reshape(columns, blocks * block_bytes).view("<i4")
-    held = as_panels(words.T, dtypes.INT32, site.target), *(pack_weights(it.T, site.target) for it in (scales, zeros))
+    held = site.packer.as_panels(words.T, dtypes.INT32), *(site.packer.pack(it.T) for it in (scales, zeros))
     weights = _Blocks(_Format(bits, block_bytes // 4, held[1].element, held[2].element), blocks, *held)
     fills_its_blocks = left.shape[-1] == blocks * block_bytes * 8 // bits
     return thin_or_tiled(site, weights, most_thin_rows=2 if fills_its_blocks else 0)

@@ -58,7 +58,7 @@ class Results(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class PackedPanels:
-    """One matrix as `pack_weights` left it, with `depth` steps."""
+    """One matrix as the `Packer` left it, with `depth` steps."""
 
     start: Pointer
     depth: Index

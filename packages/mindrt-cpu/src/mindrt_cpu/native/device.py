@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 from mindrt.backend import (
@@ -23,6 +24,7 @@ from mindrt_cpu.native.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKernel
 from mindrt_cpu.native.layouts import Choice, choose_layouts
+from mindrt_cpu.native.packing import Packer
 from mindrt_cpu.native.recipes import RECIPES
 from mindrt_cpu.native.site import Frame, Site
 from mindrt_cpu.native.target import TARGETS, host_target
@@ -42,6 +44,7 @@ class NativeDevice(NumpyDevice):
                 f"the device option 'tiles' must be one of {', '.join(map(repr, TARGETS))}, not {tiles!r}."
             )
         self._compiler = Compiler(host_target(tiles))
+        self._packer = Packer(self._compiler, options.threads or sys.maxsize)
 
     @property
     def compiles(self) -> int:  # type: ignore[override]  # core only reads it
@@ -65,7 +68,7 @@ class NativeDevice(NumpyDevice):
     def _native_kernel(self, node: Node) -> Kernel | Declined:
         if not _has_native_dtypes(node):
             return Declined("native code has no such dtype")
-        frame = Frame(node, self._compiler.target, self.options)
+        frame = Frame(node, self._packer, self.options)
         if node.operator is op.reshape and not (frame.input_layouts[0].order or frame.output_layouts[0].order):
             return ReshapeKernel(node)
         nests = _native_nests(frame)

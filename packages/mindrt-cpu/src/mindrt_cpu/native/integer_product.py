@@ -10,7 +10,6 @@ import numpy as np
 from mindrt.backend import Dim, dims
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
 from mindrt_cpu.native.codegen import INT16, INT32, Pointer, Value, minimum
-from mindrt_cpu.native.panels import packed_view
 from mindrt_cpu.native.product import STAGED_PITCH, Packed, Product, Right
 from mindrt_cpu.native.program import KernelCode, View
 from mindrt_cpu.native.site import Operand, Recipe, Site
@@ -80,7 +79,7 @@ class _CopiedPairs:
 
 def _right(site: Site, matrices: Operand, zeros: Operand) -> Right:
     if matrices.is_constant and zeros.is_constant:
-        return Packed(packed_view(np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16), site.target))
+        return Packed(site.packer.view(np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16)))
     return _CentredColumns(matrices.view, zeros.view, matrices.shape[-2])
 
 

@@ -19,7 +19,7 @@ from mindrt_cpu.native.blocks import (
     split_product,
 )
 from mindrt_cpu.native.codegen import FLOAT32, INT64, Index, Pointer, Value, ceil_divide, clamp, minimum
-from mindrt_cpu.native.panels import copy_rows, gather_panel, packed_view
+from mindrt_cpu.native.panels import copy_rows, gather_panel
 from mindrt_cpu.native.program import Description, KernelCode, View
 from mindrt_cpu.native.rowwise import multiply_row
 from mindrt_cpu.native.site import Recipe, Site
@@ -173,7 +173,7 @@ class FloatRows:
 
 @dataclass(frozen=True)
 class Packed:
-    """Constant matrices, as `packed_view` gives them."""
+    """Constant matrices, as `Packer.view` gives them."""
 
     view: View
 
@@ -272,7 +272,7 @@ def _describe(site: Site) -> list[Description]:
     left, right = site.operands
     if not right.is_constant:
         return thin_or_tiled(site, Strided(right.view), most_thin_rows=2 if 1 in right.strides[-2:] else 0)
-    packed = Packed(packed_view(right.constant(), site.target))
+    packed = Packed(right.packed())
     return [Product(site.shape, left.shape[-1], FloatRows(left.view), packed, site.epilogue())]
 
 

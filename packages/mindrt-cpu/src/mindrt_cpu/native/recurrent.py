@@ -22,7 +22,6 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.codegen.elementary import sigmoid, tanh
-from mindrt_cpu.native.panels import pack_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Held, KernelCode, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
@@ -229,7 +228,7 @@ def _describe(site: Site) -> list[Recurrence]:
             *map(Passed, (*projected.shape[:2], size)),
             ragged=size % site.target.lanes != 0,
             projected=projected.view,
-            weights=pack_weights(matrix.reshape(size, -1, size).swapaxes(0, 1), site.target),
+            weights=site.packer.pack(matrix.reshape(size, -1, size).swapaxes(0, 1)),
             initial=tuple(it.view for it in rest[:states]),
             histories=tuple(map(site.output, range(states))),
             bias=rest[1].view if site.operator is op.gru else None,

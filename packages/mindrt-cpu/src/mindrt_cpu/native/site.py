@@ -12,16 +12,16 @@ import numpy as np
 from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Options, Shape, dims, loops
 from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import Type
+from mindrt_cpu.native.packing import Packer
 from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
 from mindrt_cpu.native.steps import Body, Epilogue, element_of
-from mindrt_cpu.native.target import Target
 
 
 class Frame:
     """The memory of one node's kernel. Each tensor is dense in its layout, and constants belong to the kernel."""
 
-    def __init__(self, node: Node, target: Target, options: Options) -> None:
-        self.node, self.target, self.options = node, target, options
+    def __init__(self, node: Node, packer: Packer, options: Options) -> None:
+        self.node, self.packer, self.options = node, packer, options
         self.input_layouts: Sequence[Layout] = node.info.input_layouts if node.info else ()
         self.output_layouts: Sequence[Layout] = node.info.output_layouts if node.info else ()
         self.input_layouts = self.input_layouts or [DEFAULT_LAYOUT] * len(node.inputs)
@@ -76,13 +76,20 @@ class Operand:
         start = densified(source, layout).reshape(-1)[view.offset :]
         return np.lib.stride_tricks.as_strided(start, shape, [it * start.itemsize for it in strides], writeable=False)
 
+    def packed(self) -> View:
+        """The matrices of an operand that `is_constant`, as panels."""
+        packer, source = self._frame.packer, self._frame.node.inputs[self._window.input].constant
+        assert source is not None
+        return packer.once(source, self._window.view, lambda: packer.view(self.constant()))
+
 
 class Site:
     """One use of an operator that has a kernel of its own: the anchor of a nest, or else a whole node."""
 
     def __init__(self, frame: Frame, nest: LoopNest | None = None) -> None:
         self._frame, self._nest = frame, nest
-        self.target, self.options = frame.target, frame.options
+        self.target, self.options = frame.packer.target, frame.options
+        self.packer = frame.packer
         node, anchor = frame.node, nest.anchor if nest else None
         self.operator = (anchor or node).operator
         self.attributes: Mapping[str, object] = dict(anchor.attributes) if anchor else node.attributes

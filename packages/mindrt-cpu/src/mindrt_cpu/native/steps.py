@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from mindrt_cpu.native.codegen import INT64, TYPES, UINT64, Index, Pointer, Type
 from mindrt_cpu.native.program import Held, KernelCode, Memory
 
 
+@functools.cache
 def element_of(dtype: DType) -> Type:
     return TYPES[dtype.name]
 

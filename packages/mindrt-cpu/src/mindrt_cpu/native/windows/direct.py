@@ -16,9 +16,8 @@ import numpy as np
 from mindrt.backend import Array, Dim
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, PackedPanels, Panels, multiply_block, split_product
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, ceil_divide, minimum, select
-from mindrt_cpu.native.panels import pack_weights
+from mindrt_cpu.native.packing import Packer
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
-from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Rows
 from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, Span, list_positions, product
 from mindrt_cpu.native.windows.patches import copy_patches, runs
@@ -103,7 +102,7 @@ class DirectConvolution:
         return split_product(k, [matrices], rows, columns, depth, least_panels)
 
 
-def pack_filters(filters: Array, target: Target, phase_taps: Sequence[Sequence[Sequence[int]]]) -> Held:
+def pack_filters(filters: Array, packer: Packer, phase_taps: Sequence[Sequence[Sequence[int]]]) -> Held:
     """Filters [groups, filters, channels, *window] as one packed matrix for each group and phase.
 
     `phase_taps[axis][residue]` lists a phase's taps in the order of the inputs that they meet.
@@ -116,7 +115,7 @@ def pack_filters(filters: Array, target: Target, phase_taps: Sequence[Sequence[S
     for number, taps in enumerate(phases):
         matrix = by_tap[:, *np.ix_(*taps)].reshape(groups, -1, count)
         matrices[:, number, : matrix.shape[1]] = matrix
-    return pack_weights(matrices, target)
+    return packer.pack(matrices)
 
 
 def transposed_taps(window: int, stride: int, dilation: int) -> list[list[int]]:

@@ -1,0 +1,166 @@
+"""Lays constant matrices out as panels, once, in the narrowest dtype that changes none of their elements."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindrt.backend import Array, Dim, DType, dtypes
+from mindrt_cpu.native.arithmetic import converted
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Value, ceil_divide, minimum
+from mindrt_cpu.native.jit import Compiler
+from mindrt_cpu.native.panels import gather_panel
+from mindrt_cpu.native.program import Held, KernelCode, Passed, View, compile_program
+from mindrt_cpu.native.steps import element_of
+from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault
+from mindrt_cpu.native.tile import depths_per_step
+
+_HUGE_PAGE = 2 << 20
+_SLAB_BYTES = 16 << 20
+_SAMPLE = 256
+_WORTH_A_KERNEL = 1 << 16
+"""Elements. NumPy packs fewer in less time than it takes to find the kernel."""
+_CHUNK_COLUMNS = 256
+_BLOCK_DEPTH = 64
+
+
+class Packer:
+    """Packs one Model's weights."""
+
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        self.target = compiler.target
+        self._compiler, self._threads = compiler, threads
+        self._made: dict[int, dict[Hashable, View]] = {}
+
+    def once(self, source: Array, key: Hashable, make: Callable[[], View]) -> View:
+        """What `make` makes of `source`, made only once, so that layers which share their weights go on doing so."""
+        if id(source) not in self._made:
+            weakref.finalize(source, _forget, weakref.ref(self), id(source))
+        made = self._made.setdefault(id(source), {})
+        return made[key] if key in made else made.setdefault(key, make())
+
+    def view(self, matrices: Array) -> View:
+        """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
+        distinct = matrices[tuple(slice(None) if stride else slice(1) for stride in matrices.strides[:-2])]
+        held = self.pack(distinct)
+        axes = zip(distinct.shape[:-2], held.array.strides, strict=False)
+        return View(held, 0, tuple(stride // held.array.itemsize if size > 1 else 0 for size, stride in axes))
+
+    def pack(self, matrices: Array) -> Held:
+        """Matrices `[..., depth, columns]` as panels `[..., panel, depth, width]`, padded with zeros.
+
+        Floats are kept in 16 bits if that changes none of them. Integers must fit int16.
+        """
+        if matrices.dtype in dtypes.INTEGERS:
+            fits_a_byte = matrices.min(initial=0) >= -128 and matrices.max(initial=0) < 128
+            dtype = dtypes.INT8 if fits_a_byte else dtypes.INT16
+            return self.as_panels(matrices, dtype, depths_per_step(element_of(dtype)))
+        if matrices.size < _WORTH_A_KERNEL:
+            return self.as_panels(matrices, next(it for it in _candidates(matrices.dtype) if _holds(it, matrices)))
+        sample = matrices.flat[:: matrices.size // _SAMPLE | 1]
+        attempts = (self._pack_natively(matrices, it) for it in _candidates(matrices.dtype) if _holds(it, sample))
+        return next(filter(None, attempts))
+
+    def as_panels(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
+        """Matrices as panels of `dtype`, in which `paired` depths of a column lie side by side."""
+        held, width = self._room_for(matrices, dtype, paired), self.target.panel_width
+        for panel, first in enumerate(range(0, matrices.shape[-1], width)):
+            for part in range(paired):
+                piece = matrices[..., part::paired, first : first + width]
+                held.array[..., panel, : piece.shape[-2], : piece.shape[-1], part] = piece
+        return held
+
+    def _room_for(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
+        (*batch, depth, columns), width = matrices.shape, self.target.panel_width
+        shape = (*batch, -(-columns // width), -(-depth // paired), width, paired)
+        return Held(allocate_weights(shape, dtype), element_of(dtype))
+
+    def _pack_natively(self, matrices: Array, dtype: DType) -> Held | None:
+        """None if `dtype` turns out to change an element."""
+        held, stacked = self._room_for(matrices, dtype), matrices.reshape(-1, *matrices.shape[-2:])
+        by_matrix, down, across = (stride // stacked.itemsize for stride in stacked.strides)
+        strides = Passed(by_matrix), Passed(down), 1 if across == 1 else Passed(across)
+        source = View(Held(stacked, element_of(stacked.dtype)), 0, strides)
+        program = compile_program(_Pack(tuple(map(Passed, stacked.shape)), source, held), self._compiler)
+        tape = Tape([Step(program, lambda buffer: Place(buffer.index))], self._compiler)
+        try:
+            tape.run(array("q", [0]), (), self._threads, check=lambda: None)
+        except TapeFault:
+            return None
+        return held
+
+
+def _forget(packer: weakref.ref[Packer], source: int) -> None:
+    if alive := packer():
+        alive._made.pop(source, None)
+
+
+def _candidates(dtype: DType) -> tuple[DType, ...]:
+    return (dtype,) if dtype in dtypes.HALVES else (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
+
+
+def _holds(dtype: DType, numbers: Array) -> bool:
+    with np.errstate(all="ignore"):
+        return dtype == numbers.dtype or np.array_equal(numbers.astype(dtype).astype(numbers.dtype), numbers)
+
+
+@dataclass(frozen=True)
+class _Pack:
+    """Fails if narrowing changes an element."""
+
+    shape: tuple[Dim, ...]
+    source: View
+    packed: Held
+
+    def emit(self, k: KernelCode) -> None:
+        (matrices, depth, columns), width = map(k.size, self.shape), k.target.panel_width
+        matrix, block = k.split(matrices, ceil_divide(columns, _CHUNK_COLUMNS))
+        first, (_, down, across) = block * _CHUNK_COLUMNS, map(k.stride, self.source.strides)
+        panels = k.memory(self.packed) + matrix * ceil_divide(columns, width) * width * depth
+        with (
+            k.blocks(0, depth, _BLOCK_DEPTH) as (start, length),
+            k.blocks(first, minimum(first + _CHUNK_COLUMNS, columns), width) as (column, count),
+        ):
+            corner, pitch = self.source.at(k, matrix, start, column), down
+            if self.source.strides[2] != 1:
+                staged, pitch = k.scratch(FLOAT32, _BLOCK_DEPTH * width), width
+                gather_panel(staged, corner, lambda j: j * across, count, down, length)
+                corner = staged
+            with k.loop(0, length) as i:
+                numbers = (corner + i * pitch).load(width, count=count)
+                self._require_exact(k, numbers)
+                (panels + column * depth + (start + i) * width).store(numbers, count=count)
+
+    def _require_exact(self, k: KernelCode, numbers: Value) -> None:
+        if self.packed.element != self.source.element:
+            with k.when(converted(numbers, self.packed.element).differs(numbers).any(), likely=False):
+                k.fail(0, k.index(0))
+
+
+_spare: deque[Array] = deque(maxlen=1)
+"""The unused end of the latest slab. A deque, because taking from it is atomic."""
+
+
+def allocate_weights(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros on huge pages, which spare a stream of weights its TLB misses. Small arrays share their pages."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(0, np.uint8)
+    with suppress(IndexError):
+        room = _spare.pop()
+    if room.size < size:
+        pages = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # Only Linux has them, and only if it was built so.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        room = np.frombuffer(pages, np.uint8)
+        room = room[-room.ctypes.data % _HUGE_PAGE :]
+    if size <= _SLAB_BYTES:
+        _spare.append(room[size + -size % CACHE_LINE :])
+    return room[:size].view(dtype).reshape(shape)
