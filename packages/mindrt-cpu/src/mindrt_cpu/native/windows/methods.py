@@ -17,7 +17,7 @@ from mindrt.backend import Dim, Layout, Shape, dims, dtypes
 from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import FLOAT32
-from mindrt_cpu.native.panels import allocate_weights
+from mindrt_cpu.native.packing import allocate_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
@@ -196,7 +196,7 @@ def _grouped_weights(site: Site) -> Held | View:
     array = weights.constant()
     grouped = array.reshape(groups, len(array) // groups, *array.shape[1:]).transpose(*order, *range(3, array.ndim + 1))
     axes = zip(array.shape[2:], _setting(site, "strides"), _setting(site, "dilations"), strict=True)
-    return pack_filters(grouped, site.target, [transposed_taps(*it) if transposed else [range(it[0])] for it in axes])
+    return pack_filters(grouped, site.packer, [transposed_taps(*it) if transposed else [range(it[0])] for it in axes])
 
 
 def _patches(site: Site, channels: Dim) -> Patches:

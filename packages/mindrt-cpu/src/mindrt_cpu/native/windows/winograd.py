@@ -28,7 +28,7 @@ from mindrt_cpu.native.codegen import (
     minimum,
     select,
 )
-from mindrt_cpu.native.panels import allocate_weights
+from mindrt_cpu.native.packing import allocate_weights
 from mindrt_cpu.native.program import Held, KernelCode
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.tile import Lookahead, Rows, multiply_panel
