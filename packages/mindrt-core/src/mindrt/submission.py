@@ -53,7 +53,8 @@ class SubmittedRun(Future[T]):
         self._started = False
         self._alarm = -1
         pending.admit(self)
-        self.add_done_callback(self._tidy)
+        # Not the bound method, which would be a cycle that keeps the results alive.
+        self.add_done_callback(SubmittedRun._tidy)  # type: ignore[arg-type]
 
     def enqueue(self, compute: Callable[[], T]) -> None:
         self._compute = compute
@@ -91,7 +92,7 @@ class SubmittedRun(Future[T]):
         message = f"the run did not finish within its timeout of {self._context.timeout:g} s.{waited}"
         self.fail(DeadlineExceeded(message))
 
-    def _tidy(self, _: Future[T]) -> None:
+    def _tidy(self) -> None:
         self._context.stopped = True
         self._compute = None
         self._pending.discard(self)

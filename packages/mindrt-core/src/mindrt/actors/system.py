@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import traceback
 from concurrent.futures import CancelledError
 from functools import partial
 
@@ -34,8 +35,15 @@ def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> l
     finally:
         _wind_up(context)
     if context.error is not None:
+        _drop_locals(context.error)
         raise context.error
     return [promise.tensor for promise in context.promises if promise.tensor]
+
+
+def _drop_locals(error: BaseException) -> None:
+    """A traceback holds the variables of its frames, and through them the run's buffers."""
+    for link in (error, error.__cause__, error.__context__):
+        traceback.clear_frames(link.__traceback__ if link else None)
 
 
 def _deliver(context: OpContext, outputs: Slots) -> None:

@@ -10,10 +10,8 @@ from mindrt import operators as op
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import Declined, FunctionKernel, Kernel, KernelInfo
 from mindrt.errors import UnsupportedError
-from mindrt.ir import Builder, Folder, Fusion, Graph, Node, Value, at, decompose, rewrite
+from mindrt.ir import Builder, Folder, Fusion, Graph, Node, Operator, Value, at, decompose, rewrite
 from mindrt.ir.scope import current
-
-_MOST_LISTED = 20
 
 
 def kernel_for(node: Node, device: DeviceContext, *, plain: bool = False) -> Kernel | Declined:
@@ -83,11 +81,11 @@ class Selector:
         return KernelInfo.plain(node, host.name, f"fell back from {self._device.name}: {reason}")
 
     def _explain(self, stranded: Sequence[tuple[Node, str]]) -> str:
-        places: dict[str, list[str]] = {}
+        places: dict[tuple[Operator, str], list[str]] = {}
         for node, reason in stranded:
-            places.setdefault(reason, []).append(node.place)
+            places.setdefault((node.operator, reason), []).append(node.place)
         lines = [f"the device {self._device.name!r} cannot run all of this graph:"]
-        for reason, (first, *others) in list(places.items())[:_MOST_LISTED]:
+        for (_, reason), (first, *others) in places.items():
             lines.append(f"  {first}{f' and {len(others)} more' if others else ''}: {reason}")
         if self._host is None:
             lines.append("Install mindrt-cpu to have these run on the host.")

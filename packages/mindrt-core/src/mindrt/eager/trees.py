@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 
-@dataclass(frozen=True)
-class Fixed:
-    """Anything that is no leaf and no container. The key tells 1 from 1.0 and True, and 0.0 from -0.0."""
+class Fixed(NamedTuple):
+    """Anything that is no leaf and no container."""
 
-    key: Hashable
-    value: object = field(compare=False)
+    value: object
+    kind: type
+    """Tells 1 from 1.0 and True."""
+    spelling: str
+    """Tells 0.0 from -0.0."""
 
 
 class Container(NamedTuple):
@@ -27,20 +28,24 @@ Structure: TypeAlias = Fixed | Container | None
 
 def flatten(tree: object, is_leaf: Callable[[object], bool]) -> tuple[list[object], Structure]:
     leaves: list[object] = []
+    return leaves, _visit(tree, is_leaf, leaves)
 
-    def visit(part: object) -> Structure:
-        if is_leaf(part):
-            leaves.append(part)
-            return None
-        if isinstance(part, tuple | list):
-            return Container(type(part), (), tuple(map(visit, part)))
-        if isinstance(part, dict):
-            return Container(dict, tuple(part), tuple(map(visit, part.values())))
-        if isinstance(part, slice):
-            return Container(slice, (), (visit(part.start), visit(part.stop), visit(part.step)))
-        return Fixed((type(part), part.hex() if isinstance(part, float) else part), part)
 
-    return leaves, visit(tree)
+def _visit(part: object, is_leaf: Callable[[object], bool], leaves: list[object]) -> Structure:
+    names: tuple[object, ...] = ()
+    children: Iterable[object]
+    if isinstance(part, tuple | list):
+        kind, children = type(part), part
+    elif isinstance(part, dict):
+        kind, names, children = dict, tuple(part), part.values()
+    elif isinstance(part, slice):
+        kind, children = slice, (part.start, part.stop, part.step)
+    elif is_leaf(part):
+        leaves.append(part)
+        return None
+    else:
+        return Fixed(part, type(part), part.hex() if isinstance(part, float) else "")
+    return Container(kind, names, tuple([_visit(child, is_leaf, leaves) for child in children]))
 
 
 def rebuild(structure: Structure, leaves: Iterator[object]) -> object:

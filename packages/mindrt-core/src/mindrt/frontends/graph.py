@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mindrt.hooks.records import ImportContext, Source
-from mindrt.ir import Graph, Value
+from mindrt.ir import Graph, Value, rewrite
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.options import Options
 
@@ -32,7 +32,8 @@ class GraphSource:
             {value.name: TensorType.of(value.known_type) for value in inputs},
             {f"output_{index}": TensorType.of(value.known_type) for index, value in enumerate(outputs)},
         )
-        return replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(nodes)), signature
+        copy = replace(graph, inputs=inputs, outputs=outputs, nodes=tuple(nodes))
+        return rewrite(copy, lambda node: None, context.folder), signature
 
 
 def open_source(source: object, options: Options) -> Source | None:

@@ -1,0 +1,47 @@
+# Each target makes the environment that it needs, under .venvs/ or .tox/.
+
+PYTHON ?= python3
+TOX := .venvs/tox/bin/tox
+# tox finds pyenv's other Pythons only when their folders are on the path.
+PYENV_FOLDERS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[123]*/bin)
+SPACE := $(subst ,, )
+export PATH := $(PATH)$(if $(PYENV_FOLDERS),:$(subst $(SPACE),:,$(PYENV_FOLDERS)))
+# The GPU targets install nothing: they use the Torch and Triton that $(PYTHON) has.
+SOURCES := $(subst $(SPACE),:,$(wildcard $(CURDIR)/packages/*/src))
+
+.PHONY: demo test test-all bench test-gpu bench-gpu clean
+
+demo: .venvs/demo/ready
+	.venvs/demo/bin/python examples/demo.py
+
+test: $(TOX)
+	$(TOX) run $(ARGS)
+
+test-all: test
+	$(TOX) run -e slow
+
+bench: $(TOX)
+	$(TOX) run -e bench -- $(ARGS)
+
+test-gpu: .venvs/gpu/ready
+	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m pytest -m gpu tests/torch_cuda $(ARGS)
+
+bench-gpu: .venvs/gpu/ready
+	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m benchmarks gpu $(ARGS)
+
+clean:
+	rm -rf .venvs .tox
+
+$(TOX):
+	$(PYTHON) -m venv .venvs/tox
+	.venvs/tox/bin/pip install --quiet 'tox>=4.23'
+
+.venvs/demo/ready: $(wildcard packages/*/pyproject.toml)
+	$(PYTHON) -m venv .venvs/demo
+	.venvs/demo/bin/pip install --quiet -e 'packages/mindrt-core[hub]' -e packages/mindrt-cpu \
+		-e packages/mindrt-graphkernel tokenizers
+	touch $@
+
+.venvs/gpu/ready: $(wildcard packages/*/pyproject.toml) tools/register.py
+	$(PYTHON) tools/register.py .venvs/gpu mindrt-core mindrt-graphkernel mindrt-torch-cuda
+	touch $@

@@ -1,0 +1,90 @@
+"""Tensor, eager mode's cache, and OpRuntimeInfo."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import mindrt
+from mindrt import operators as op
+from mindrt import ops
+from mindrt.backend import DEFAULT_LAYOUT, Sizes
+from mindrt.compiler.pipeline import Compiler
+from mindrt.eager import dispatch
+from tests.core.probe import floats, graph_of
+
+
+@pytest.fixture
+def selections(monkeypatch):
+    """The graphs for which eager mode has selected kernels."""
+    graphs, original = [], Compiler.compile_plainly
+    monkeypatch.setattr(Compiler, "compile_plainly", lambda self, graph: graphs.append(graph) or original(self, graph))
+    dispatch.CALLS.clear()
+    return graphs
+
+
+def test_identical_calls_select_once_and_see_their_own_inputs(selections):
+    for number in (1, 2, 3):
+        x = mindrt.tensor(floats(number, 0))
+        assert (x + x).tolist() == (x * float(2)).tolist() == [2 * number, 0]
+        assert (x * (number / 2)).tolist() == [number**2 / 2, 0]
+    assert len(selections) == 2
+
+
+def test_another_dtype_or_attribute_misses(selections):
+    for dtype, axis, count in (("f4", 0, 1), ("f4", 0, 1), ("f8", 0, 2), ("f4", 1, 3)):
+        assert ops.sum(mindrt.tensor([[1, 2]], dtype=dtype), axis=axis).tolist() == ([3] if axis else [1, 2])
+        assert len(selections) == count
+
+
+def test_the_cache_is_bounded(selections, monkeypatch):
+    monkeypatch.setattr(dispatch, "MOST_CALLS", 4)
+    for size in range(10):
+        ops.negative(np.ones(size))
+    assert len(dispatch.CALLS) == 4
+
+
+def test_runtime_info_holds_what_a_launch_needs():
+    model = mindrt.load(graph_of(op.less, x=["n", 3], y=[3]), device_options={"native": False})
+    graph = model._main.program.graph
+    info = graph.nodes[0].runtime_info
+    assert (info.input_count, info.output_count, info.workspace_count) == (2, 1, 0)
+    assert (info.output_dtype(0), info.output_formats) == (np.bool_, (DEFAULT_LAYOUT,))
+    assert Sizes(dict.fromkeys(graph.defines, 5)).of(info.output_sizes) == (15,)
+    for run in ("first", "second"):
+        tensors = {value: (run, value.name) for value in (*graph.inputs, *graph.outputs)}
+        assert (info.input_tensor(1, tensors), info.output_tensor(0, tensors)) == ((run, "y"), (run, ""))
+    for look_up in (info.input_tensor, info.output_tensor):
+        with pytest.raises(IndexError):
+            look_up(2, tensors)
+
+
+def test_a_tensor_never_changes():
+    array = floats(1, 2)
+    x = mindrt.tensor(array)
+    array[0] = x.numpy()[1] = np.asarray(x.reshape(1, 2))[0, 0] = 9
+    assert x.tolist() == [1, 2]
+    assert not np.asarray(x, copy=False).flags.writeable
+    with pytest.raises(TypeError, match="cannot be changed"):
+        x[0] = 1
+
+
+def test_a_tensor_meets_other_libraries():
+    x = mindrt.tensor(torch.tensor([[1.0, 2.0]]))
+    assert (x.shape, x.dtype, x.ndim, x.size, len(x), x.device) == ((1, 2), np.float32, 2, 2, 1, "cpu")
+    assert np.shares_memory(np.from_dlpack(x), torch.from_dlpack(x).numpy())
+    assert torch.from_dlpack(x[:, ::-1]).tolist() == [[2, 1]]
+    assert type(floats(1, 1) + x) is mindrt.Tensor
+    assert pickle.loads(pickle.dumps(x)).tolist() == [[1, 2]]
+    assert (float(x[0, 1]), bool(x[0, 0]), [10, 20][mindrt.tensor(1)]) == (2, True, 20)
+    assert repr(x) == "tensor([[1., 2.]], dtype=float32, device='cpu')"
+
+
+def test_devices_are_never_mixed_or_guessed():
+    x, y = mindrt.tensor([1.0]), mindrt.tensor([1.0], device="torch-cpu")
+    assert ((y + 1).device, ops.zeros(1, device="torch-cpu").device) == ("torch-cpu", "torch-cpu")
+    with pytest.raises(mindrt.InputError, match="on 'cpu' and 'torch-cpu'"):
+        x + y
+    with pytest.raises(mindrt.DeviceError, match="no device 'abacus'"):
+        mindrt.tensor([1.0], device="abacus")
