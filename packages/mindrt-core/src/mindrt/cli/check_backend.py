@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 def check_backend(name: str, operators: tuple[str, ...], dtypes: tuple[str, ...], as_json: bool) -> None:
     """Check the kernels of the device NAME against references, and against the rules that kernels must keep.
 
-    Each operator and dtype is passed, declined or wrong. Declining is no failure: the exit status is 1 only if something
-    is wrong.
+    Each operator and dtype is passed, declined or wrong. Declining is no failure: the exit status is 1 only if
+    something is wrong.
     """
     from mindrt.testing.kit import Kit
 

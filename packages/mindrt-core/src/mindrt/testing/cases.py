@@ -38,10 +38,17 @@ class Sample:
         return sum(array.size for array in self.inputs)
 
     def cuts(self, parts: Callable[[int], Iterable[slice]]) -> Iterator[Sample]:
-        """Smaller samples, not all of them valid. Axes of one size probably belong together, so they are cut together."""
-        for size in sorted({size for array in self.inputs for size in array.shape if size > 1}, reverse=True):
-            for part in parts(size):
-                cut = (x[*(part if own == size else slice(None) for own in x.shape), ...].copy() for x in self.inputs)
+        """Smaller samples, not all valid. Axes of one size may belong together, so they are cut together first."""
+        sizes = {(index, axis): size for index, x in enumerate(self.inputs) for axis, size in enumerate(x.shape)}
+        alike = [
+            tuple(key for key in sizes if sizes[key] == size) for size in sorted(set(sizes.values()), reverse=True)
+        ]
+        for axes in dict.fromkeys([*alike, *((key,) for key in sizes)]):
+            for part in parts(sizes[axes[0]]) if sizes[axes[0]] > 1 else ():
+                cut = (
+                    x[*(part if (index, axis) in axes else slice(None) for axis in range(x.ndim)), ...].copy()
+                    for index, x in enumerate(self.inputs)
+                )
                 yield replace(self, inputs=tuple(cut))
 
     def __str__(self) -> str:

@@ -134,18 +134,22 @@ def leaks(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
     """Nothing is kept from one run to the next."""
     model = trial.model(sample)
 
-    def objects_kept(generation: int) -> int:
+    def objects_kept() -> int:
         # The device's memory cannot be seen from here, but the Python objects that hold it can be counted.
-        gc.collect(generation)
+        gc.collect()
         before = sys.getallocatedblocks()
         for _ in range(_RUNS):
             run(model, feeds_of(sample))
-        gc.collect(generation)
+        gc.collect()
         return sys.getallocatedblocks() - before
 
-    # A full collection is slow, and a cache may still be filling: only growth that goes on and on is a leak.
-    if all(objects_kept(generation) >= _RUNS for generation in (0, 0, 0, 2, 2, 2)):
-        raise Wrong("keeps something alive after every run")
+    gc.freeze()  # The collections then pass over all that exists already, and take no time.
+    try:
+        # A cache may still be filling: only growth that goes on and on is a leak.
+        if all(objects_kept() >= _RUNS for _ in range(8)):
+            raise Wrong("keeps something alive after every run")
+    finally:
+        gc.unfreeze()
 
 
 RULES: tuple[Rule, ...] = (

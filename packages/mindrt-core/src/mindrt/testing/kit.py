@@ -52,6 +52,7 @@ class Kit:
         dtypes = _among("dtype", dtypes, [dtype.name for dtype in DTYPES])
         self._cases = [case for case in CASES if case.name in operators]
         self._dtypes = [dtype for dtype in DTYPES if dtype.name in dtypes]
+        self._declined: set[tuple[str, DType]] = set()
 
     def checks(self) -> list[Check]:
         pairs = [(case, dtype) for case in self._cases for dtype in self._dtypes if dtype in case.dtypes]
@@ -76,6 +77,8 @@ class Kit:
                 return Finding(case.name, dtype.name, Verdict.WRONG, trial.smallest(sample, wrong))
             else:
                 verdict = verdict if sample.error else Verdict.PASSED
+        if verdict is Verdict.DECLINED:
+            self._declined.add((case.name, dtype))
         detail = f"Some forms are declined: {reason}" if reason and verdict is Verdict.PASSED else reason
         return Finding(case.name, dtype.name, verdict, detail)
 
@@ -96,7 +99,7 @@ class Kit:
 
     def _probe(self, case: Case) -> tuple[Trial, Sample, list[Sample]] | None:
         """A sample that the device gets right on its own, in the first dtype that it takes, and the error cases."""
-        for dtype in (dtype for dtype in self._dtypes if dtype in case.dtypes):
+        for dtype in (it for it in self._dtypes if it in case.dtypes and (case.name, it) not in self._declined):
             samples = sorted(case.samples(Draw(dtype)), key=lambda it: (not it.symbolic, it.size > 1000, -it.size))
             for sample in (sample for sample in samples if not sample.error):
                 trial = Trial(case, self._options)
