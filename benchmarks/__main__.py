@@ -15,6 +15,8 @@ SECTIONS = {
     "latency": True,
     "footprint": True,
     "scaling": True,
+    "overheads": True,
+    "serving": True,
 }
 """The modules that `benchmarks.section` describes, and whether each runs without being named."""
 

@@ -138,7 +138,7 @@ def test_results_can_stay_on_the_device_and_be_fed_back():
 
 
 def test_close_cancels_what_is_pending_and_frees_the_weights(held):
-    probe, gate = held
+    probe, _ = held
     with probe.load(chain(2)) as model:
         future = model.submit(X)
     assert future.cancelled()
