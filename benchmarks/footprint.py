@@ -1,11 +1,13 @@
 """What each model costs besides its runs: time to the first result, peak memory, and compilations for new shapes."""
 
+import compileall
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import zoo
@@ -42,7 +44,14 @@ def live(engine: str, model: str, path: Path, threads: int, kernel_cache: str, b
     return Life(seconds, peak_megabytes(), compiles() - before)
 
 
+def compile_bytecode() -> None:
+    """pip does this for the peer. An editable install under PYTHONDONTWRITEBYTECODE would parse at every start."""
+    for package in filter(None, map(find_spec, ("mindrt", "mindrt_cpu", "mindrt_graphkernel", "benchmarks"))):
+        compileall.compile_dir(Path(package.origin).parent, quiet=1)
+
+
 def measure(settings: Settings) -> Iterator[Table]:
+    compile_bytecode()
     table = Table(
         "Start-up and memory",
         [

@@ -58,7 +58,7 @@ def data(command, status=0):
 
 @pytest.mark.parametrize(
     "inputs",
-    ["-i feeds.npz", "-i feeds.json", "-i x.npy -i k.npy", "-i x=x.npy -i k=[3,4]", "-i x=feeds.npz -i k=feeds.json"],
+    ["-i feeds.npz", "-i feeds.json", "-i x.npy -i k.npy", "-i x=x.npy -i k=[3,4.0]", "-i x=feeds.npz -i k=feeds.json"],
 )
 def test_run_reads_each_kind_of_input(inputs):
     results = data(f"run m.onnx {inputs}")
@@ -101,9 +101,11 @@ def test_json_stays_valid_with_nan():
         ("run m.onnx -i feeds.npz -i x.npy", 1, "'x' is given twice"),
         ("run m.onnx -i z=x.npy", 1, "no input 'z'"),
         ("run m.onnx -i x=k.npy -i k.npy", 1, "the model takes float32[batch, 2]"),
-        ("run m.onnx -i x.npy -i k=[1.5,2]", 1, "do not all fit int64"),
+        ("run m.onnx -i x.npy -i k=[1.5,2]", 1, "1.5 at [0] is not a whole number"),
+        ("run m.onnx -i x=[[1,null]] -i k=[1]", 1, "null at [0, 1] is not a number"),
+        ("run m.onnx -i x.npy -i k=[1,1e30]", 1, "input 'k'"),
         ("run m.onnx -i x.npy -i k=[1,", 1, "neither a file nor JSON"),
-        ("run m.onnx -i x=[[1,2],[3]] -i k.npy", 1, "input 'x'"),
+        ("run m.onnx -i x=[[1,2],[3]] -i k.npy", 1, "unequal lengths"),
         ("run m.onnx -i x.npy --dim batch=5", 1, "another input makes it 2"),
         ("run m.onnx --dim bach=2", 1, "They are 'batch'"),
         ("run m.onnx --dim batch=-1", 2, "whole numbers"),

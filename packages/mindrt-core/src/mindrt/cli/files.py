@@ -9,8 +9,9 @@ from tokenize import TokenError
 
 import numpy as np
 
+from mindrt.eager.tensor import as_array
 from mindrt.errors import InputError
-from mindrt.ir import Array, dtypes
+from mindrt.ir import Array, DType, dtypes
 
 
 def read_file(path: Path) -> object:
@@ -19,6 +20,8 @@ def read_file(path: Path) -> object:
     if reader is None:
         raise InputError(f"cannot read {str(path)!r}: inputs come from {', '.join(_READERS)} files.")
     try:
+        if not path.stat().st_size:
+            raise ValueError("the file is empty.")
         return reader(path)
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}.") from error
@@ -30,6 +33,21 @@ def read_file(path: Path) -> object:
 
 def parse_json(text: str | bytes) -> object:
     return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def from_json(data: object, dtype: DType | None) -> Array:
+    """Nested lists as an array. JSON has one kind of number, so 3.0 serves as an integer."""
+    cells = np.array(data, object)
+    flat, integers = cells.reshape(-1), dtype in dtypes.BITS
+    for index, cell in enumerate(flat):
+        if isinstance(cell, list):
+            raise InputError("its lists are of unequal lengths or depths. Pad them to one shape.")
+        if integers and isinstance(cell, float) and cell.is_integer():
+            flat[index] = int(cell)
+        elif not isinstance(cell, int if integers else (int, float)):
+            place = list(map(int, np.unravel_index(index, cells.shape)))
+            raise InputError(f"{json.dumps(cell)[:40]} at {place} is not a {'whole ' if integers else ''}number.")
+    return as_array(cells.tolist(), dtype)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

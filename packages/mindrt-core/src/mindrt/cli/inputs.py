@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from mindrt.cli.files import parse_json, read_file
+from mindrt.cli.files import from_json, parse_json, read_file
 from mindrt.cli.terminal import note
 from mindrt.eager.tensor import as_array
 from mindrt.errors import InputError
@@ -130,7 +130,7 @@ def _read_all(arguments: Iterable[str], signature: Signature) -> Feeds:
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice.")
             try:
-                feeds[name] = as_array(data, None if isinstance(data, np.ndarray) else types[name].dtype)
+                feeds[name] = as_array(data) if isinstance(data, np.ndarray) else from_json(data, types[name].dtype)
             except InputError as error:
                 raise InputError(f"{argument}: input {name!r}: {error}") from error
     return feeds
