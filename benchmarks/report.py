@@ -55,7 +55,7 @@ def markdown(table: Table) -> str:
 
 def page(text: str, results: Results) -> str:
     """The page's text, with these results between its markers."""
-    parts = []
+    parts = [f"![Each workload's speed, as a ratio to each peer]({CHART.name})\n"] if "latency" in results else []
     for section, record in results.items():
         parts += [*map(markdown, record.tables), f"From `python -m benchmarks {section}` on: {record.machine}.\n"]
     return re.sub(r"(?s)(?<=<!-- results -->\n).*(?=<!-- /results -->)", lambda _: "\n" + "\n".join([*parts, ""]), text)
