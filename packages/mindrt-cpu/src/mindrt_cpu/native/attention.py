@@ -10,8 +10,9 @@ The query heads that share a head of keys also share the lanes, so one token's s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import cast
 
 from mindrt.backend import Dim, dims
@@ -20,6 +21,7 @@ from mindrt_cpu.native.codegen import (
     CACHE_LINE,
     FLOAT32,
     INT32,
+    INT64,
     Index,
     Pointer,
     Value,
@@ -39,9 +41,11 @@ from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.tile import Rows, multiply_panel
 
-LARGEST_HEAD = 1024
+LARGEST_HEAD = 512
 """The most elements in a query, key or value, so that a block of each fits the scratch."""
 _BLOCK_KEYS = 132
+_MOST_PANELS = 8
+_CHUNKS_PER_THREAD = 6
 _THIN_BLOCK_KEYS = 512
 _PREFETCHED = 64
 
@@ -77,35 +81,69 @@ class Attention:
     def emit(self, k: KernelCode) -> None:
         width, group = k.target.panel_width, self.group(k)
         total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
-        batch, key_head, panel = k.split(k.size(self.batch), k.size(self.key_heads), ceil_divide(total_lanes, width))
-        lanes = _Lanes(k, batch, key_head, group, panel * width, minimum(total_lanes - panel * width, width))
+        panels, heads = ceil_divide(total_lanes, width), k.size(self.batch) * k.size(self.key_heads)
+        blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, _MOST_PANELS))
+        batch, key_head, block = k.split(k.size(self.batch), k.size(self.key_heads), blocks)
+        start, stop = (minimum(panels * it // blocks * width, total_lanes) for it in (block, block + 1))
+        chunk = _Lanes(k, batch, key_head, group, start, stop - start)
+        queries = k.scratch(FLOAT32, _MOST_PANELS * width * self.size)
+        states = k.scratch(FLOAT32, _MOST_PANELS * width * (self.value_size + 2))
+        scores = k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width)
 
-        queries = k.scratch(FLOAT32, self.size * width)
-        lanes.gather(queries, self.query, k.index(0), k.index(self.size))
-        with k.loop(0, lanes.count) as lane, k.loop(0, self.value_size, width) as first:
-            self.epilogue.prefetch(k, (batch, lanes.head(lane), lanes.query(lane), first))
-        scores, results = k.scratch(FLOAT32, _BLOCK_KEYS * width), k.scratch(FLOAT32, self.value_size * width)
-        softmax = _RunningSoftmax(k, scores, results, self.value_size)
-        with k.blocks(0, self.visible_keys(k, lanes.query(lanes.count - 1)), _BLOCK_KEYS) as (first, count):
-            multiply_panel(scores, self._rows(k, self.key, self.size, lanes, first, count), queries, count, self.size)
-            peak = self._finish_scores(k, scores, lanes, first, count)
-            softmax.add(count, peak, meanwhile=lambda key: self._prefetch(k, lanes, first + key))
-            values = self._rows(k, self.value, self.value_size, lanes, first, count)
-            transposed = Rows(values.start, values.depth_stride, values.row_stride)
-            multiply_panel(results, transposed, scores, self.value_size, count, accumulate=1)
-        # Without any key the formula's sum is empty, and so zero.
-        softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
-        self._deliver(k, results, lanes)
+        @contextmanager
+        def each_panel() -> Iterator[tuple[_Lanes, Pointer, _RunningSoftmax]]:
+            with k.blocks(0, chunk.count, width) as (first, count):
+                softmax = _RunningSoftmax(states + first * (self.value_size + 2), self.value_size)
+                yield replace(chunk, first=start + first, count=count), queries + first * self.size, softmax
 
-    def _prefetch(self, k: KernelCode, lanes: _Lanes, key: Value) -> None:
-        """Ask for one key's share of what comes next: its value, the next head's key, the next chunk's queries."""
-        for row, size in (
-            (self.value.at(k, lanes.batch, lanes.key_head, key), self.value_size),
-            (self.key.at(k, lanes.batch, lanes.key_head + 1, key), self.size),
-            (self.query.at(k, lanes.batch, lanes.key_head * lanes.group + 1, key), self.size),
-        ):
-            for offset in range(0, min(size, _PREFETCHED), CACHE_LINE // row.element.itemsize):
-                (row + offset).prefetch(level=2)
+        with each_panel() as (lanes, panel, softmax):
+            lanes.gather(panel, self.query, k.index(0), k.index(self.size))
+            softmax.begin()
+        # All the panels take a block of keys in turn, so it is fetched once.
+        all_keys = self.visible_keys(k, chunk.query(chunk.count - 1))
+        with k.blocks(0, all_keys, _BLOCK_KEYS) as (first, most):
+            keys = self._rows(k, self.key, self.size, chunk, first, most)
+            values = self._rows(k, self.value, self.value_size, chunk, first, most)
+            with each_panel() as (lanes, panel, softmax):
+                count = clamp(self.visible_keys(k, lanes.query(lanes.count - 1)) - first, 0, most)
+                multiply_panel(scores, keys, panel, count, self.size)
+                peak = self._finish_scores(k, scores, lanes, first, count)
+                softmax.add(scores, count, peak, meanwhile=self._prefetcher(k, chunk, lanes, first, all_keys))
+                transposed = Rows(values.start, values.depth_stride, values.row_stride)
+                multiply_panel(softmax.sums, transposed, scores, self.value_size, count, accumulate=1)
+        with each_panel() as (lanes, _, softmax):
+            # Without any key the formula's sum is empty, and so zero.
+            softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
+            self._deliver(k, softmax.sums, lanes)
+
+    def _prefetcher(
+        self, k: KernelCode, chunk: _Lanes, lanes: _Lanes, first: Value, all_keys: Value
+    ) -> Callable[[Value], None]:
+        """Asks for a panel's share of the next keys, or else of the next head. Too many requests at once are dropped,
+        so it is called for each pair of keys in the present block.
+        """
+        is_last = first + _BLOCK_KEYS >= all_keys
+        head, upcoming = chunk.key_head + is_last.to(INT64), select(is_last, 0, first + _BLOCK_KEYS)
+        panels, turn = (
+            ceil_divide(chunk.count, k.target.panel_width),
+            (lanes.first - chunk.first) // k.target.panel_width,
+        )
+
+        def fetch(view: View, size: int, *position: Index) -> None:
+            for offset in range(0, min(size, _PREFETCHED), CACHE_LINE // view.element.itemsize):
+                (view.at(k, chunk.batch, *position) + offset).prefetch(level=2)
+
+        def prefetch(step: Value) -> None:
+            with k.when((key := step * panels + turn) < _BLOCK_KEYS):
+                fetch(self.key, self.size, head, upcoming + key)
+                fetch(self.value, self.value_size, head, upcoming + key)
+            lane = step - _BLOCK_KEYS // 4
+            with k.when(is_last & (lane >= 0) & (lane < lanes.count)):
+                fetch(self.query, self.size, lanes.head(lane) + lanes.group, lanes.query(lane))
+                for column in range(0, min(self.value_size, _PREFETCHED), k.target.panel_width):
+                    self.epilogue.prefetch(k, (chunk.batch, lanes.head(lane), lanes.query(lane), k.index(column)))
+
+        return prefetch
 
     def visible_keys(self, k: KernelCode, query: Value) -> Value:
         keys = k.size(self.keys)
@@ -121,9 +159,8 @@ class Attention:
 
     @staticmethod
     def _rows(k: KernelCode, view: View, size: int, lanes: _Lanes, first: Value, count: Value) -> Rows:
+        """A dense copy of a block. Where they lie, the rows of one head tend to share a few sets of the cache."""
         rows = Rows(view.at(k, lanes.batch, lanes.key_head, first), *map(k.stride, view.strides[2:]))
-        if view.element == FLOAT32:
-            return rows
         pitch = size + -size % k.target.lanes
         return copy_rows(k.scratch(FLOAT32, _BLOCK_KEYS * pitch), pitch, rows, count, size)
 
@@ -173,7 +210,7 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class _Lanes:
-    """The queries of one chunk: `count` pairs of a query and one of a group's heads, from pair number `first`."""
+    """The queries of a chunk or a panel: `count` pairs of a query and one of a group's heads, from pair number `first`."""
 
     k: KernelCode
     batch: Value
@@ -198,39 +235,52 @@ class _Lanes:
 
 
 class _RunningSoftmax:
-    """Softmax over blocks of scores. Weights are relative to the greatest score so far, so `exp` cannot overflow."""
+    """Softmax over blocks of scores. Weights are relative to the greatest score so far, so `exp` cannot overflow.
 
-    def __init__(self, k: KernelCode, scores: Pointer, results: Pointer, size: int) -> None:
-        self._k, self._scores, self._results, self._size = k, scores, results, size
-        self._width = k.target.panel_width
-        zeros = k.constant(0, FLOAT32.times(self._width))
-        self._peak, self._total = k.variable(zeros.like(-math.inf)), k.variable(zeros)
-        self._update_results(lambda _: zeros)
+    Its memory is a panel: each lane's greatest score, its total weight, and `size` weighted sums.
+    """
 
-    def add(self, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
+    def __init__(self, memory: Pointer, size: int) -> None:
+        self._k, self._size, self._width = memory.code, size, memory.code.target.panel_width
+        self._peak, self._total, self.sums = (memory + row * self._width for row in range(3))
+
+    def begin(self) -> None:
+        zeros = self._k.constant(0, FLOAT32.times(self._width))
+        self._peak.store(zeros.like(-math.inf))
+        self._update(lambda _: zeros)
+
+    def add(self, scores: Pointer, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
         """Turn `count` scores into weights, and rescale what earlier blocks summed."""
-        peak = maximum(self._peak, block_peak)
+        k, width = self._k, self._width
+        earlier = self._peak.load(width)
+        peak = maximum(earlier, block_peak)
         # While all of a lane's scores are -inf its weights are 0, and not the NaN of -inf minus -inf.
         shift = select(peak.equals(-math.inf), 0, peak)
-        decay = exp_of_negative(self._peak - shift)
-        self._update_results(lambda sums: sums * decay)
-        self._total.set(self._total * decay)
-        self._peak.set(peak)
-        with self._k.loop(0, count) as key:
-            meanwhile(key)
-            scores = self._scores + key * self._width
-            weights = exp_of_negative(scores.load(self._width) - shift)
-            scores.store(weights)
-            self._total += weights
+        with k.when((earlier.differs(peak) & earlier.differs(-math.inf)).any()):
+            decay = exp_of_negative(earlier - shift)
+            self._update(lambda sums: sums * decay)
+        self._peak.store(peak)
+        # Two keys at a time give the processor enough to do while it waits for each step of the polynomial.
+        (scores + count * width).store(shift.like(-math.inf))
+        shifts, totals = shift.shuffle([*range(width)] * 2), k.variable(k.constant(0, FLOAT32.times(2 * width)))
+        with k.loop(0, count, 2) as key:
+            meanwhile(key >> 1)
+            weights = exp_of_negative((scores + key * width).load(2 * width) - shifts)
+            (scores + key * width).store(weights)
+            totals += weights
+        total = totals.shuffle(range(width)) + totals.shuffle(range(width, 2 * width))
+        self._total.store(self._total.load(width) + total)
 
     def normalise(self, zero_if_hidden: Value) -> None:
-        factor = select(zero_if_hidden & self._total.equals(0), 0, 1 / self._total)
-        self._update_results(lambda sums: sums * factor)
+        total = self._total.load(self._width)
+        factor = select(zero_if_hidden & total.equals(0), 0, 1 / total)
+        self._update(lambda sums: sums * factor)
 
-    def _update_results(self, change: Callable[[Value], Value]) -> None:
-        with self._k.loop(0, self._size) as row:
-            sums = self._results + row * self._width
-            sums.store(change(sums.load(self._width)))
+    def _update(self, change: Callable[[Value], Value]) -> None:
+        """Change the total and the sums."""
+        with self._k.loop(0, self._size + 1) as row:
+            numbers = self._total + row * self._width
+            numbers.store(change(numbers.load(self._width)))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Code, Index, Pointer, Type, Value, minimum, multiply_add
+from mindrt_cpu.native.codegen import (
+    CACHE_LINE,
+    FLOAT32,
+    Code,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    is_number,
+    minimum,
+    multiply_add,
+)
 from mindrt_cpu.native.panels import swap_blocks
 
 _STREAMS = 8
@@ -16,7 +27,7 @@ def multiply_row(
 ) -> None:
     """`sums += row @ matrix`, where one of the matrix's strides is the number 1. `sums` has room for whole vectors."""
     down, across = strides
-    is_transposed = isinstance(down, int) and down == 1
+    is_transposed = is_number(down, 1)
     routine = _Dots(matrix.element) if is_transposed else _Combination(matrix.element)
     sums.code.call(routine, sums, row, matrix, across if is_transposed else down, *shape)
 

@@ -24,6 +24,7 @@ from mindrt_cpu.native.codegen import (
     Type,
     Value,
     Variable,
+    is_number,
     minimum,
     multiply_add,
     select,
@@ -114,7 +115,7 @@ def multiply_panel(
     """`sums = left @ panel`, or `+=` where `accumulate` is not 0. `sums` is laid out like a panel of depth `rows`."""
     lookahead = lookahead or Lookahead(panel)
     operands = (left.start, left.row_stride, left.depth_stride, panel, lookahead.start, lookahead.step)
-    routine = _MultiplyPanel(panel.element, dense_rows=isinstance(left.depth_stride, int) and left.depth_stride == 1)
+    routine = _MultiplyPanel(panel.element, *(is_number(it, 1) for it in (left.depth_stride, left.row_stride)))
     sums.code.call(routine, sums, rows, depth, accumulate, *operands)
 
 
@@ -130,6 +131,7 @@ class _MultiplyPanel:
 
     element: Type
     dense_rows: bool
+    dense_columns: bool
 
     def emit(self, k: Code) -> None:
         sums_address, rows, depth, accumulate, left_address, row_stride, depth_stride = k.parameters(7)
@@ -145,7 +147,10 @@ class _MultiplyPanel:
                     tile = Tile(k, tile_rows, total_type)
                     with k.when(accumulate.differs(0)):
                         tile.load(sums)
-                    starts = [(left + row * row_stride).pinned() for row in range(tile_rows)]
+                    starts = [
+                        left + row if self.dense_columns else (left + row * row_stride).pinned()
+                        for row in range(tile_rows)
+                    ]
                     self._sweep(tile, starts, 1 if self.dense_rows else depth_stride, panel, depth, ahead, ahead_step)
                     tile.store(sums)
             done += height

@@ -18,6 +18,7 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _ROUNDER = 1.5 * 2**23
 
 _EXP = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873597, 0.00138145594)
+_ROUGH_EXP = (1.0, 0.999999708, 0.499991496, 0.166676362, 0.04189793, 0.00829031472)
 _ERF_NUMERATOR = (1.12837915, 0.19040656, 0.052748739, 0.00376562169, 0.000284882954, 2.05008826e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076161, 0.114109153, 0.0149692263, 0.00116253687, 3.80917369e-05)
 _TANH_NUMERATOR = (1.0, 0.133797216, 0.00349403874, 2.05835447e-05, 1.33191499e-08)
@@ -48,8 +49,8 @@ def exp(x: Value) -> Value:
 
 def exp_of_negative(x: Value) -> Value:
     """A cheaper `exp` for softmax: `x` is float32 and not positive, and results below 1e-37 become 0."""
-    mantissa, exponent = _split_exp(maximum(x, -88.0))
-    return mantissa * _power_of_two(exponent)
+    rest, biased = _reduce_exponent(maximum(x, -88.0), _ROUNDER + 127)
+    return _polynomial(rest, _ROUGH_EXP) * (biased << 23).view(FLOAT32)
 
 
 def log(x: Value) -> Value:
@@ -112,10 +113,15 @@ def _saturating(x: Value, reach: float, numerator: Sequence[float], denominator:
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
     """`exp(x)` as a mantissa near 1 and an exponent of two."""
-    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    count = rounded - _ROUNDER
-    rest = multiply_add(count, -_LOG2_LOW, multiply_add(count, -_LOG2_HIGH, x))
-    return _polynomial(rest, _EXP), rounded.view(INT32) - x.like(_ROUNDER).view(INT32)
+    rest, rounded = _reduce_exponent(x, _ROUNDER)
+    return _polynomial(rest, _EXP), rounded - x.like(_ROUNDER).view(INT32)
+
+
+def _reduce_exponent(x: Value, rounder: float) -> tuple[Value, Value]:
+    """`x` as `rest + count * log(2)`. Gives `rest`, and the bits of `count + rounder`."""
+    rounded = multiply_add(x, 1 / math.log(2), rounder)
+    count = rounded - rounder
+    return multiply_add(count, -_LOG2_LOW, multiply_add(count, -_LOG2_HIGH, x)), rounded.view(INT32)
 
 
 def _power_of_two(exponent: Value) -> Value:

@@ -50,7 +50,7 @@ class Pointer:
     def load(self, lanes: int = 1, stride: Index = 1, count: Value | None = None) -> Value:
         """`lanes` elements, `stride` apart. Given a `count`, from 1 to `lanes`, memory past so many is not touched."""
         k, bits = self.code, self.cast(self.element.stored)
-        if lanes == 1 or _is(stride, 0):
+        if lanes == 1 or is_number(stride, 0):
             return decode(bits._read(1), self.element).broadcast(lanes)
         if count is None and isinstance(stride, int):
             whole = bits._read(lanes) if stride == 1 else vector_of([bits[lane * stride] for lane in range(lanes)])
@@ -73,7 +73,7 @@ class Pointer:
         """Write the lanes of `value`, or the first `count` of them, `stride` apart."""
         k, bits, lanes = self.code, self.cast(self.element.stored), value.type.lanes
         value = encode(value, self.element)
-        if lanes == 1 or (count is None and _is(stride, 1)):
+        if lanes == 1 or (count is None and is_number(stride, 1)):
             bits._write(value)
             return
         with k.when(self._is_dense(lanes, stride, count), likely=True):
@@ -117,6 +117,6 @@ class Pointer:
         return k.value(BOOL, f"extractvalue {{i64, i1}} {outcome}, 1")
 
 
-def _is(index: Index, number: int) -> bool:
+def is_number(index: Index, number: int) -> bool:
     """Whether `index` is known to be `number` already while the code is written."""
     return isinstance(index, int) and index == number
