@@ -111,9 +111,13 @@ class FunctionKernel(Kernel):
         self.function = function
         self._attributes = node.attributes
 
-    def resize(self, sizes: Sizes) -> Launch:
+    def bind(self, sizes: Sizes) -> Callable[..., object]:
+        """The function of the inputs alone."""
         bound = {name: sizes.resolve(attribute) for name, attribute in self._attributes.items()}
-        call = partial(self.function, **bound) if bound else self.function
+        return partial(self.function, **bound) if bound else self.function
+
+    def resize(self, sizes: Sizes) -> Launch:
+        call = self.bind(sizes)
 
         def launch(inputs: Arrays, outputs: Arrays, workspaces: Arrays, control: RunControl) -> Arrays:
             result = call(*inputs)

@@ -15,7 +15,7 @@ from mindrt.actors.factory import Program
 from mindrt.actors.system import drive
 from mindrt.compiler.pipeline import Compiler
 from mindrt.device.context import DeviceContext
-from mindrt.device.control import RunControl
+from mindrt.device.kernel import FunctionKernel
 from mindrt.device.memory import MemoryPool
 from mindrt.device.step import blame
 from mindrt.device.tensor import DeviceTensor
@@ -46,13 +46,10 @@ def upload(array: Array, device: str) -> Tensor:
     return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
 
 
-def dispatch(
+def select_and_call(
     key: Hashable, name: str, build: Callable[[Sequence[Value]], object], operands: Sequence[Tensor], device: str
 ) -> object:
-    """Launch what `build` makes of the operands. `key` holds all else that `build` depends on."""
-    call = CALLS.get(key)
-    if call is not None:
-        return call(operands)
+    """Launch what `build` makes of the operands, and keep its kernels in `CALLS` under `key`."""
     general = _Call(*_select(name, build, operands, compiler_for(device)))
     result = general(operands)
     if len(CALLS) >= MOST_CALLS:
@@ -112,26 +109,45 @@ class _Call:
         return [tensors[value] for value in graph.outputs]
 
     def shortcut(self) -> Call | None:
-        """For one function kernel on a device that needs no waiting for: nothing but its launch."""
-        device, graph = self._compiler.device, self._program.graph
-        if len(self._steps) != 1 or self._structure is not None:
+        """For function kernels on a device that needs no waiting for: nothing but calls of those functions."""
+        device, graph, weights = self._compiler.device, self._program.graph, self._program.weights
+        if self._actors or self._structure is not None or type(device).synchronize is not DeviceContext.synchronize:
             return None
-        ((step, plan),) = self._steps
-        if type(device).synchronize is not DeviceContext.synchronize or step.kernel.fills or plan.workspace_sizes:
-            return None
-        if (step.info.inputs, step.info.outputs) != (graph.inputs, graph.outputs):
-            return None
-        launch, (type_,) = plan.launch, plan.output_types
-        kind, control = kind_of(device.name, type_.dtype, type_.shape), RunControl()
+        places = {value: place for place, value in enumerate((*graph.inputs, *weights))}
+        calls = []
+        for step, plan in self._steps:
+            if type(step.kernel) is not FunctionKernel or step.info.output_count != 1:
+                return None
+            calls.append((step.kernel.bind(plan.sizes), [places[value] for value in step.info.inputs]))
+            places[step.info.outputs[0]] = len(places)
+        (result,) = graph.outputs
+        kind, last = kind_of(device.name, result.dtype, result.shape), places[result]
+        constants = [weight.array for weight in weights.values()]
 
         def call(operands: Sequence[Tensor]) -> object:
+            arrays = [*map(_array_of, operands), *constants]
             try:
-                return Tensor(launch([*map(_array_of, operands)], (), (), control)[0], kind, device)
+                for function, inputs in calls:
+                    arrays.append(function(*map(arrays.__getitem__, inputs)))
             except Exception:
                 # Once more the long way, which words the error.
                 return self(operands)
+            return Tensor(arrays[last], kind, device)
 
-        return call
+        def binary(operands: Sequence[Tensor]) -> object:
+            try:
+                return Tensor(calls[0][0](operands[0]._array, operands[1]._array), kind, device)
+            except Exception:
+                return self(operands)
+
+        def unary(operands: Sequence[Tensor]) -> object:
+            try:
+                return Tensor(calls[0][0](operands[0]._array), kind, device)
+            except Exception:
+                return self(operands)
+
+        alone = len(calls) == 1 and calls[0][1] == list(range(last)) and not constants
+        return {1: unary, 2: binary}.get(last, call) if alone else call
 
 
 _array_of = attrgetter("_array")

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import wraps
-from operator import attrgetter
+from functools import lru_cache, partial, wraps
+from types import EllipsisType
 from typing import TypeAlias, cast
 
 import numpy as np
 
-from mindrt.eager.dispatch import CALLS, dispatch, upload
+from mindrt.eager.dispatch import CALLS, select_and_call, upload
 from mindrt.eager.tensor import Tensor, as_array
 from mindrt.eager.trees import Structure, flatten, rebuild
 from mindrt.errors import InputError
 from mindrt.frontends.tracing import Traced, TracingError, Weak, is_tracing, user_origin
-from mindrt.ir import Value, at, constant, defer
+from mindrt.ir import DType, Value, at, constant, defer
 from mindrt.ops.promotion import lifted, number_as
 
 Definition: TypeAlias = Callable[..., object]
@@ -30,8 +30,8 @@ def is_array(part: object) -> bool:
 
 
 def _is_operand(part: object) -> bool:
-    """NumPy's scalars stay in the structure, where they can also serve as axes and sizes. So do its dtypes."""
-    return is_array(part) and not isinstance(part, np.generic | type)
+    """All else is spelt out in the key. NumPy's scalars are among that, so that they can serve as axes and sizes."""
+    return not isinstance(part, int | float | str | np.generic | np.dtype | type | EllipsisType | None)
 
 
 def array_function(definition: Definition, name: str = "", *, promotes: bool = False) -> ArrayFunction:
@@ -43,33 +43,36 @@ def array_function(definition: Definition, name: str = "", *, promotes: bool = F
 
     @wraps(definition)
     def function(*arguments: Tensor, **keywords: object) -> object:
-        if not keywords:
-            # Not `suppress`, which would double the time of an operator on tiny tensors.
-            try:
-                call = CALLS[(definition, *map(_kind_of, arguments))]
-            except (AttributeError, KeyError):
-                pass
-            else:
+        # The way of a repeated call on Tensors, on which every tenth of a microsecond shows.
+        if not keywords and 0 < len(arguments) <= 2 and type(arguments[0]) is Tensor is type(arguments[-1]):
+            call = CALLS.get((definition, len(arguments), arguments[0]._kind, arguments[-1]._kind))
+            if call:
                 return call(arguments)
         if is_tracing():
             return _trace(definition, name, arguments, keywords)
-        return _run(definition, name, _numbers_as_tensors(arguments) if promotes else arguments, keywords)
+        if promotes and len(arguments) == 2 and (operands := _beside_a_number(*arguments)):
+            return function(*operands, **keywords)
+        return _run(definition, name, arguments, keywords)
 
     function.__name__ = function.__qualname__ = name
     return cast("ArrayFunction", function)
 
 
-_kind_of = attrgetter("_kind")
-
-
-def _numbers_as_tensors(arguments: Sequence[object]) -> Sequence[object]:
-    peer = next((it for it in arguments if type(it) is Tensor), None)
-    if peer is None:
-        return arguments
+def _beside_a_number(first: object, second: object) -> tuple[Tensor, Tensor] | None:
+    """A Tensor and a Python number, in either order, as two Tensors."""
     # An integer that does not fit may still do, as in `small / 1000`: the definition decides.
     with suppress(OverflowError):
-        return [upload(number_as(it, peer.dtype), peer.device) if type(it) in (int, float) else it for it in arguments]
-    return arguments
+        if type(first) is Tensor and type(second) in (int, float):
+            return first, _number_tensor(second, repr(second), first.dtype, first.device)
+        if type(second) is Tensor and type(first) in (int, float):
+            return _number_tensor(first, repr(first), second.dtype, second.device), second
+    return None
+
+
+@lru_cache(256)
+def _number_tensor(number: float, spelling: str, peer: DType, device: str) -> Tensor:
+    """`spelling` keeps apart the numbers that Python takes for equal: 1 and 1.0, or 0.0 and -0.0."""
+    return upload(number_as(number, peer), device)
 
 
 def _call(definition: Definition, structure: Structure, leaves: Sequence[object]) -> object:
@@ -77,25 +80,63 @@ def _call(definition: Definition, structure: Structure, leaves: Sequence[object]
     return definition(*arguments, **keywords)
 
 
+def _spell(part: object, operands: list[Tensor]) -> Hashable:
+    """An argument as part of a key. Its arrays are added to `operands`, in the order of `flatten`."""
+    kind = type(part)
+    if isinstance(part, Tensor) and kind is Tensor:
+        operands.append(part)
+        return part._kind
+    if kind is int or part is None:
+        return part
+    if isinstance(part, tuple | list):
+        return kind, *[_spell(each, operands) for each in part]
+    if isinstance(part, slice):
+        return kind, _spell(part.start, operands), _spell(part.stop, operands), _spell(part.step, operands)
+    if _is_operand(part):
+        raise _Foreign
+    return kind, repr(part)
+
+
+class _Foreign(Exception):
+    """An operand is not a Tensor yet."""
+
+
 def _run(definition: Definition, name: str, arguments: Sequence[object], keywords: dict[str, object]) -> object:
-    device = cast("str | None", keywords.pop("device", None))
-    plain = not keywords and all(type(argument) is Tensor for argument in arguments)
-    leaves, structure = (arguments, None) if plain else flatten((tuple(arguments), keywords), _is_operand)
+    operands: list[Tensor] = []
+    try:
+        spelled = [_spell(part, operands) for part in (*arguments, *keywords.values())]
+    except _Foreign:
+        return _run(definition, name, *_with_tensors(name, arguments, keywords))
+    if len(operands) == len(arguments) in (1, 2) and not keywords and spelled == [it._kind for it in operands]:
+        key: Hashable = (definition, len(spelled), spelled[0], spelled[-1])
+    else:
+        key = (definition, *keywords, *spelled)
+    if call := CALLS.get(key):
+        return call(operands)
+    device = _device_for(name, operands, keywords.pop("device", None))
+    structure = flatten((tuple(arguments), keywords), _is_operand)[1]
+    return select_and_call(key, name, partial(_call, definition, structure), operands, device)
+
+
+def _with_tensors(
+    name: str, arguments: Sequence[object], keywords: dict[str, object]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """The arguments with a Tensor for each other kind of array."""
+    leaves, structure = flatten((tuple(arguments), keywords), _is_operand)
     for leaf in leaves:
         if isinstance(leaf, Traced):
             leaf._require_in_scope()
-    devices = {leaf.device for leaf in leaves if isinstance(leaf, Tensor)} | ({device} if device else set())
+    device = _device_for(name, leaves, keywords.get("device"))
+    tensors = (leaf if isinstance(leaf, Tensor) else upload(as_array(leaf), device) for leaf in leaves)
+    return cast("tuple[Sequence[object], dict[str, object]]", rebuild(structure, tensors))
+
+
+def _device_for(name: str, operands: Sequence[object], asked: object) -> str:
+    devices = {it.device for it in operands if isinstance(it, Tensor)} | ({str(asked)} if asked else set())
     if len(devices) > 1:
-        raise InputError(
-            f"{name}: the operands are on {' and '.join(map(repr, sorted(devices)))}. Move one with `mindrt.tensor`."
-        )
-    device = devices.pop() if devices else DEFAULT_DEVICE
-    operands = [leaf if isinstance(leaf, Tensor) else upload(as_array(leaf), device) for leaf in leaves]
-    kinds = map(_kind_of, operands)
-    if plain:
-        return dispatch((definition, *kinds), name, lambda values: definition(*values), operands, device)
-    key = (definition, structure, device, *kinds)
-    return dispatch(key, name, lambda values: _call(definition, structure, values), operands, device)
+        listed = " and ".join(map(repr, sorted(devices)))
+        raise InputError(f"{name}: the operands are on {listed}. Move one with `mindrt.tensor`.")
+    return devices.pop() if devices else DEFAULT_DEVICE
 
 
 def operand_of(leaf: object) -> object:
