@@ -51,6 +51,7 @@ SCORES = {
     "scale on both": lambda q, k, bias, shown: op.matmul(op.multiply(q, 0.5), op.multiply(op.matrix_transpose(k), 0.5)),
     "hidden by a choice": lambda q, k, bias, shown: op.where(shown, product(q, k), -math.inf),
     "filled with the lowest": lambda q, k, bias, shown: op.where(op.logical_not(shown), LOWEST, product(q, k)),
+    "filled with a billion": lambda q, k, bias, shown: op.where(shown, op.multiply(product(q, k), 40), -1e9),
     "filled where true": lambda q, k, bias, shown: op.where(shown, -math.inf, product(q, k)),
     "two masks": lambda q, k, bias, shown: op.add(op.where(shown, op.add(product(q, k), bias), -math.inf), bias),
     "causal": lambda q, k, bias, shown: op.where(causal(), product(q, k), -math.inf),
@@ -66,6 +67,9 @@ SCORES = {
         op.narrow(op.narrow(constant(np.tri(8, dtype=bool)), 0, PAST, Q), 1, 0, K), product(q, k), LOWEST
     ),
     "causal, first row hidden": lambda q, k, bias, shown: op.add(product(q, k), additive(causal(-1), LOWEST)),
+    "biased while merged": lambda q, k, bias, shown: op.add(
+        unflat(op.add(product(flat(q), flat(k)), flat(op.broadcast_to(bias, shape=(B, 4, 1, K))))), bias
+    ),
     "heads merged with the batch": lambda q, k, bias, shown: op.add(unflat(product(flat(q), flat(k))), bias),
 }
 CAUSAL = {
@@ -127,7 +131,7 @@ def test_the_rewrite_changes_no_result(scores, weights, sizes, second_readers, s
     graph = replace(graph, outputs=(*graph.outputs, *also))
     sizes = dict(zip((B, Q, PAST), sizes, strict=True))
     # A guard or a finite fill hides NaN scores, which the operator does not: see the next test.
-    hides_nan = weights == "NaN guard" or "causal" in scores or scores in ("filled with the lowest", "two masks")
+    hides_nan = weights == "NaN guard" or "causal" in scores or scores.startswith(("filled with", "two masks"))
     arrays, odd = draw(graph, sizes, seed), draw(graph, sizes, seed, special)
     assert_same(graph, rewritten(graph), [*arrays[:2], *odd[2:3], *arrays[3:]] if hides_nan else odd)
 
@@ -172,8 +176,30 @@ def test_heads_that_are_split_only_for_the_mask():
         return unflat(op.matmul(softmax(scores), flat(value)))
 
     graph = build(attend, *TYPES)
-    assert counts(result := rewritten(graph)) == {"attention": 1}
+    result = rewritten(graph)
+    assert counts(result) == {"attention": 1}
     assert_same(graph, result, draw(graph, {B: 2, Q: 2, PAST: 1}))
+
+
+def test_heads_that_are_merged_throughout_are_not_copied():
+    def attend(query, key, value, *_):
+        return unflat(op.matmul(softmax(product(op.multiply(flat(query), 0.5), flat(key))), flat(value)))
+
+    graph = build(attend, *TYPES)
+    result = rewritten(graph)
+    assert counts(result) == {"attention": 1}
+    assert_same(graph, result, draw(graph, {B: 2, Q: 2, PAST: 1}))
+
+
+def test_a_padding_mask_stays_one_row():
+    def attend(x, shown):
+        everything = op.reshape(op.less_equal(0, op.iota(size=Q)), shape=(1, 1, Q, 1))
+        return op.matmul(softmax(op.add(product(x, x), additive(op.logical_and(everything, shown), LOWEST))), x)
+
+    graph = build(attend, (B, 2, Q, 3), ValueType(dtypes.BOOL, (B, 1, 1, Q)))
+    result = rewritten(graph)
+    assert only_attention(result).inputs[3].shape == (B, 1, 1, Q)
+    assert_same(graph, result, draw(graph, {B: 3, Q: 2}))
 
 
 def test_a_mask_with_a_larger_batch_than_the_operands():
@@ -186,7 +212,8 @@ def test_a_mask_with_a_larger_batch_than_the_operands():
 def test_a_constant_triangle_is_causal(offset, found):
     mask = np.where(np.tri(4, 4, offset), 0, LOWEST).astype(np.float32)
     graph = build(lambda x: op.matmul(softmax(op.add(product(x, x), mask)), x), (B, 2, 4, 3))
-    assert only_attention(result := rewritten(graph)).attributes["causal_offset"] == found
+    result = rewritten(graph)
+    assert only_attention(result).attributes["causal_offset"] == found
     assert_same(graph, result, draw(graph, {B: 2}))
 
 

@@ -81,6 +81,10 @@ GROUPS = {
         lambda x: op.concat(op.exp(x), op.concat(x, op.tanh(x), axis=2), axis=2),
         ["exp tanh concat concat"],
     ),
+    "products write their parts": (
+        lambda x: op.concat(op.relu(linear(x)), x, linear(op.flip(x, 1), 3), axis=2),
+        ["matmul add maximum matmul add concat"],
+    ),
     "padding": (lambda x: op.pad(op.exp(x), 0.0, before=(0, 1, 0), after=(0, 0, 2)), ["exp pad"]),
     "a lookup": (
         lambda x: norm(op.add(op.take(weights(2, 4), op.cast(op.less(op.pick(x, 2, 0), 0), dtypes.INT64), axis=0), x)),
@@ -296,3 +300,19 @@ def test_an_error_inside_a_fused_kernel_names_the_original_node():
     with pytest.raises(mindrt.InputError, match=r"Gather node 'types'.*index 5") as failure:
         model.run({name: np.array([1, 5])})
     assert "words" not in str(failure.value)
+
+
+def test_the_branches_of_an_inception_block_write_its_result_on_the_cpu():
+    def block(x):
+        def branch(window):
+            padding = {"before": (window // 2,) * 2, "after": (window // 2,) * 2}
+            geometry = {"strides": (1, 1), "dilations": (1, 1), **padding}
+            return op.relu(op.convolution(x, weights(8 * window, 16, window, window), **geometry))
+
+        return op.concat(branch(1), branch(3), x, axis=1)
+
+    graph, model = build(block, (B, 16, N, 9)), mindrt.load(build(block, (B, 16, N, 9)))
+    assert "convolution maximum convolution maximum concat" in kernels(model._main.program.graph)
+    (x,) = draw(graph, {B: 2, N: 7})
+    (found,) = model.run(dict.fromkeys(model.inputs, x)).values()
+    np.testing.assert_allclose(found, run_graph(graph, [x])[0], atol=2e-4)

@@ -147,12 +147,21 @@ REWRITTEN = {
     "empty parts": Case(lambda x: op.concat(op.narrow(x, 2, 0, 0), op.exp(x), axis=2), {"exp": 1}),
     "no padding": Case(lambda x: op.pad(x, 1.0, before=(0, 0, 0), after=(0, 0, 0)), {}),
     "neutral operands": Case(lambda x: op.add(-0.0, op.subtract(op.divide(op.multiply(1, x), 1), 0)), {}),
+    "a one of higher rank": Case(lambda x: op.multiply(x, constant([[[[1]]]], x.dtype)), {"broadcast_to": 1}),
     "negations": Case(lambda x: op.negative(op.negative(x)), {}),
     "all, written with any": Case(
         lambda x: op.logical_not(op.reduce_max(op.logical_not(op.less(x, 1)), axes=(1,))), {"less": 1, "reduce_min": 1}
     ),
     "choice by a negation": Case(lambda x: op.where(op.is_nan(x), 0, x), {"equal": 1, "where": 1}),
     "choice already made": Case(lambda x: op.where(constant([True] * 6), x, op.exp(x)), {}),
+    "positions that are never negative": Case(
+        lambda x: op.logical_and(op.less_equal(0, op.expand_dims(op.iota(size=N), 1)), op.less(x, 0)),
+        {"less": 1},
+    ),
+    "a row before its copies": Case(
+        lambda x: op.subtract(1, op.cast(op.broadcast_to(op.less(x, 0), shape=(2, *ROW)), x.dtype)),
+        {"less": 1, "convert": 1, "subtract": 1, "broadcast_to": 1},
+    ),
     "lossless conversion": Case(lambda x: op.cast(op.cast(x, dtypes.FLOAT64), dtypes.FLOAT32), {}),
     "rotary halves": Case(rotated, {"reshape": 2, "strided_slice": 1, "multiply": 1}),
     "flattened linear layer": Case(
@@ -194,7 +203,8 @@ LEFT_ALONE = {
     ),
     "adding +0.0": Case(lambda x: op.add(x, 0.0), {}),
     "multiplying by 0": Case(lambda x: op.multiply(x, 0.0), {}),
-    "a one of higher rank": Case(lambda x: op.multiply(x, constant([[[[1]]]], x.dtype)), {}),
+    "adding zeros of both signs": Case(lambda x: op.add(x, constant([-0.0, 0, 0, 0, 0, -0.0], x.dtype)), {}),
+    "positions that may be negative": Case(lambda x: op.less_equal(0, op.arange(-1, N)), {}),
     "one divided by x": Case(lambda x: op.divide(1, x), {}),
     "a gate with another slope": Case(
         lambda x: op.multiply(op.multiply(x, op.add(op.erf(op.multiply(x, 0.7)), 1)), 0.5), {}

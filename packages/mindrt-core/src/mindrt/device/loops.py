@@ -165,7 +165,6 @@ class Anchor:
     operator: Operator
     operands: tuple[Window, ...]
     attributes: Attributes = ()
-    origins: tuple[Origin, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         words = [f"input{x.input}{list(x.view.shape)}[{Access(x.view.strides, x.view.offset)}]" for x in self.operands]

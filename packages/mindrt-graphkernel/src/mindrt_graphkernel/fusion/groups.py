@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -123,8 +122,7 @@ class _Grouper:
         key = (info, _structure(body, inputs))
         if key not in self._lowered:
             self._lowered[key] = lower(inputs, body.outputs, info, self.support)
-        loops = self._lowered[key]
-        return loops if isinstance(loops, Declined) else tuple(_with_origins(nest, body) for nest in loops)
+        return self._lowered[key]
 
 
 def _structure(body: Graph, inputs: Sequence[Value]) -> Hashable:
@@ -138,10 +136,3 @@ def _structure(body: Graph, inputs: Sequence[Value]) -> Hashable:
         numbers[node.output] = len(numbers)
     signature = tuple(value if value.constant is not None else value.type for value in inputs)
     return signature, tuple(steps), tuple(numbers[value] for value in body.outputs)
-
-
-def _with_origins(nest: LoopNest, body: Graph) -> LoopNest:
-    if nest.anchor is None:
-        return nest
-    origins = next(node.origins for node in body.nodes if node.operator is nest.anchor.operator)
-    return replace(nest, anchor=replace(nest.anchor, origins=origins))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 from mindrt.backend import Fusion, Node, Shape, Value, constant, dtypes
 from mindrt.backend import operators as op
@@ -29,6 +30,8 @@ ATTENTION = rules = Rules()
 
 _ABSORBING = -1e30
 """Adding a number below this to any score gives that number, so adding it and choosing it are the same."""
+_NEGLIGIBLE = -1e8
+"""A score below this gets no weight beside a real one. Models that hide keys by choosing it mostly choose -1e9."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class _Scores:
     def regrouped(self, shape: Shape) -> _Scores:
         """The same matrices under other batch axes."""
         query, key = (_with_batch(x, self.shape[:-2], shape[:-2]) for x in (self.query, self.key))
-        return replace(self, query=query, key=key, shape=shape)
+        mask = self.mask and _mask_with_batch(self.mask, self.shape[:-2], shape[:-2])
+        return _Scores(query, key, shape, self.scale, mask)
 
 
 def _with_batch(matrices: Value, batch: Shape, regrouped: Shape) -> Value:
@@ -67,6 +71,12 @@ def _with_batch(matrices: Value, batch: Shape, regrouped: Shape) -> Value:
     if matrices.shape[:-2] != batch:
         matrices = op.broadcast_to(matrices, shape=(*batch, *each))
     return matrices if batch == regrouped else reshaped(matrices, (*regrouped, *each))
+
+
+def _mask_with_batch(mask: Value, batch: Shape, regrouped: Shape) -> Value:
+    if all(size == 1 for size in mask.shape[:-2]):
+        return reshaped(mask, mask.shape[-2:])
+    return _with_batch(mask, batch, regrouped)
 
 
 def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
@@ -82,7 +92,9 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) 
         return _scores(node.inputs[0], scene, depth - 1)
     if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:]:
         found = _scores(node.inputs[0], scene, depth - 1)
-        return found.regrouped(value.shape) if found and found.mask is None else found
+        # Heads that were split off for the sake of a mask are better left so.
+        stays = found and found.mask and len(found.shape) == 4 > value.rank
+        return found if stays or not found else found.regrouped(value.shape)
 
     def earlier(operand: Value) -> _Scores | None:
         found = _scores(operand, scene, depth - 1)
@@ -95,12 +107,16 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) 
     for term, bias in either_order(value, op.add):
         if (found := earlier(term)) and found.query.dtype == bias.dtype:
             return found.plus(bias, value.shape)
-    if node.operator is op.where:
-        condition, if_true, if_false = node.inputs
-        for kept, other in ((if_true, if_false), (if_false, if_true)):
-            fill = number(other)
-            if fill is not None and fill <= _ABSORBING and (found := earlier(kept)):
-                return found.only(condition if kept is if_true else op.logical_not(condition), fill, value.shape)
+    condition, *choices = node.inputs if node.operator is op.where else (value,)
+    for kept, other in permutations(choices, 2):
+        fill = number(other)
+        if fill is None or not fill <= _NEGLIGIBLE or not (found := earlier(kept)):
+            continue
+        # Where a choice is the only mask and the last step, any negligible fill gives the same weights.
+        if depth == DEEPEST and found.mask is None:
+            fill = min(fill, _ABSORBING)
+        if fill == -math.inf or (fill <= _ABSORBING and found.query.dtype == value.dtype):
+            return found.only(condition if kept is choices[0] else op.logical_not(condition), fill, value.shape)
     return None
 
 
@@ -177,7 +193,7 @@ def attention(node: Node, scene: Scene) -> Value | None:
         scale=scores.scale,
         zero_masked_rows=guarded,
     )
-    return op.reshape((result.producer and attention_operands(result.producer, scene)) or result, shape=shape)
+    return reshaped((result.producer and attention_operands(result.producer, scene)) or result, shape)
 
 
 def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Value, float]:
@@ -187,7 +203,10 @@ def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Va
         return value, 1.0
     if node.operator.fusion is Fusion.VIEW:
         source, scale = _without_scale(node.inputs[0], scene, depth - 1)
-        return (value if source is node.inputs[0] else node.operator(source, **node.attributes)), scale
+        if source is node.inputs[0]:
+            return value, 1.0
+        is_reshape = node.operator is op.reshape
+        return reshaped(source, value.shape) if is_reshape else node.operator(source, **node.attributes), scale
     inner, scale = unscale(value)
     if inner is value or scale <= 0:
         return value, 1.0
@@ -214,11 +233,24 @@ def _without_repeated_heads(value: Value) -> Value:
     return reshaped(source, (batch, groups, length, size)) if fits else value
 
 
+def _heads_apart(
+    query: Value, key: Value, value: Value, mask: Value | None
+) -> tuple[Value, Value, Value, Value | None]:
+    """The operands with heads and batch as two axes again, if the queries had them so. Merged, they would be copied."""
+    source = operand_of(query, op.reshape)
+    merged = (1, query.shape[1])
+    if not source or source.rank != 4 or source.shape[2:] != query.shape[2:] or key.shape[:2] != merged:
+        return query, key, value, mask
+    key, value = (_with_batch(x, merged, source.shape[:2]) for x in (key, value))
+    return source, key, value, mask and _mask_with_batch(mask, merged, source.shape[:2])
+
+
 @rules.on(op.attention)
 def attention_operands(node: Node, scene: Scene) -> Value | None:
     """Scales on either operand, repeated heads and a causal mask all become attributes."""
     (query, query_scale), (key, key_scale) = (_without_scale(x, scene) for x in node.inputs[:2])
-    key, value, mask = _plain_transposition(key), node.inputs[2], node.inputs[3] if len(node.inputs) > 3 else None
+    mask = node.inputs[3] if len(node.inputs) > 3 else None
+    query, key, value, mask = _heads_apart(query, _plain_transposition(key), node.inputs[2], mask)
     fewer_keys, fewer_values = _without_repeated_heads(key), _without_repeated_heads(value)
     if fewer_keys.shape[1] == fewer_values.shape[1]:
         key, value = fewer_keys, fewer_values
@@ -226,4 +258,6 @@ def attention_operands(node: Node, scene: Scene) -> Value | None:
     if mask and attributes["causal_offset"] is None:
         mask, attributes["causal_offset"] = separate_causal(mask, query.shape[2], key.shape[2])
     operands = (query, key, value, mask)[: 4 if mask else 3]
-    return None if operands == node.inputs else op.attention(*operands, **attributes)
+    if operands == node.inputs:
+        return None
+    return op.reshape(op.attention(*operands, **attributes), shape=scene.callback.output_shape(node))

@@ -126,9 +126,10 @@ def number(value: Value) -> float | None:
     if array is None or array.size == 0:
         return None
     first = array.flat[0]
-    # The last element rules out nearly every weight without reading all of it.
-    uniform = array.size == 1 or (array.flat[-1] == first and (array == first).all())
-    found: float | None = first.item() if uniform else None
+    # The last element rules out nearly every weight without reading all of it. Bytes tell the two zeros apart.
+    if array.size > 1 and (array.flat[-1] != first or array.tobytes() != first.tobytes() * array.size):
+        return None
+    found: float = first.item()
     return found
 
 

@@ -19,8 +19,10 @@ from mindrt_graphkernel.rewrites.matching import (
     operand_of,
     reshaped,
     transposed,
+    unbroadcast,
     unscale,
 )
+from mindrt_graphkernel.rewrites.positions import always_holds
 
 SIMPLIFICATIONS = rules = Rules()
 
@@ -113,15 +115,19 @@ def pad_by_nothing(node: Node, scene: Scene) -> Value | None:
     return node.inputs[0] if all(amount == 0 for amount in (*node.dims("before"), *node.dims("after"))) else None
 
 
+@rules.on(op.less, op.less_equal)
+def decided_comparison(node: Node, scene: Scene) -> Value | None:
+    """Libraries write "every query may see every key" as `position >= 0`."""
+    return op.full(scene.callback.output_shape(node), True, dtypes.BOOL) if always_holds(node.output) else None
+
+
 @rules.on(op.multiply, op.divide, op.power, op.add, op.subtract, op.logical_and, op.logical_or)
 def neutral_operand(node: Node, scene: Scene) -> Value | None:
     neutral, commutes = _NEUTRAL[node.operator]
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + commutes]:
-        found = other.scalar
-        if found is None or found != neutral or x.shape != node.output.shape:
-            continue
-        if x.dtype not in dtypes.FLOATS or math.copysign(1, found) == math.copysign(1, neutral):
-            return x
+        found = number(other)
+        if found == neutral and (x.dtype not in dtypes.FLOATS or math.copysign(1, found) == math.copysign(1, neutral)):
+            return op.broadcast_to(x, shape=scene.callback.output_shape(node))
     return None
 
 
@@ -181,6 +187,15 @@ def _holds_all_of(wide: DType, narrow: DType) -> bool:
     if narrow in dtypes.FLOATS:
         return wide in dtypes.FLOATS and wide.itemsize > narrow.itemsize
     return narrow == dtypes.BOOL or (wide in dtypes.INTEGERS and np.can_cast(narrow, wide))
+
+
+@rules.on(op.where, op.convert, op.logical_not, op.equal, op.subtract, op.multiply)
+def broadcast_last(node: Node, scene: Scene) -> Value | None:
+    """The steps that turn a padding mask into a bias work on one row, rather than on a copy of it for each query."""
+    operands = [unbroadcast(operand) for operand in node.inputs]
+    if sum(operand.type.size != 1 for operand in operands) != 1 or tuple(operands) == node.inputs:
+        return None
+    return op.broadcast_to(node.operator(*operands, **node.attributes), shape=scene.callback.output_shape(node))
 
 
 @rules.on(op.divide, op.multiply)
