@@ -1,6 +1,6 @@
 """Damages small models at random, and runs them under caps on memory and time.
 
-`python -m tests.onnx.mutations FIRST LAST` tries those seeds, and prints each that neither ran nor raised a MindrtError.
+`python -m tests.onnx.mutations FIRST LAST` tries those seeds, and prints any error that is no MindrtError.
 """
 
 import faulthandler

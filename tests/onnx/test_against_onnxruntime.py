@@ -100,7 +100,8 @@ def pads():
 
 
 def reductions():
-    x, kinds = np.abs(normal(2, 3, 4)), ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
+    x = np.abs(normal(2, 3, 4))
+    kinds = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"]
     for kind, keepdims in product(kinds, (0, 1)):
         yield case(f"Reduce{kind}", 7, x, keepdims=keepdims)
         yield case(f"Reduce{kind}", 11, x, axes=[-1, 0], keepdims=keepdims)

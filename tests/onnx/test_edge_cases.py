@@ -184,7 +184,8 @@ def test_unsafe_simplifications(options, body, x, expected):
 
 @pytest.mark.parametrize("declared", ["1,1", "a,b"])
 def test_unsafe_fusion(options, declared):
-    text = f"""g (float[{declared}] x) => (y, centred) <float two = {{2}}, float epsilon = {{1e-5}}, float[2] g = {{1,2}}> {{
+    text = f"""g (float[{declared}] x) => (y, centred)
+        <float two = {{2}}, float epsilon = {{1e-5}}, float[2] g = {{1,2}}> {{
       mean = ReduceMean <axes = [-1]> (x)  centred = Sub (x, mean)  squares = Pow (centred, two)
       variance = ReduceMean <axes = [-1]> (squares)  padded = Add (variance, epsilon)  deviation = Sqrt (padded)
       unit = Div (centred, deviation)  y = Mul (unit, g)

@@ -26,7 +26,7 @@ def _elementwise(
 
 
 def _truncate_divide(a: Dim, b: Dim) -> Dim:
-    magnitude = dims.maximum(a, -a) // dims.maximum(b, -b)
+    magnitude = 0 if b == 0 else dims.maximum(a, -a) // dims.maximum(b, -b)
     return dims.select(dims.equal(dims.less(a, 0), dims.less(b, 0)), magnitude, -magnitude)
 
 

@@ -75,7 +75,7 @@ class Library:
         self, functions: Mapping[tuple[str, str, str], OnnxFunction], custom: Iterable[CustomOperator] = ()
     ) -> None:
         self._functions = functions
-        self._custom = Registry(Converter(each.domain, each.name, each.build, each.since) for each in custom)
+        self._custom = Registry(map(_converter_of, custom))
 
     def find(self, node: OnnxNode, opsets: Opsets) -> Definition | None:
         opset = opsets.get(node.domain, 1)
@@ -84,6 +84,11 @@ class Library:
             or self._functions.get((node.domain, node.kind, node.overload))
             or built_in(node.domain, node.kind, opset)
         )
+
+
+def _converter_of(custom: CustomOperator) -> Converter:
+    """A plugin's function gets the inputs and attributes as they are, whatever its annotations say."""
+    return Converter(custom.domain, custom.name, lambda *x, **attributes: custom.build(*x, **attributes), custom.since)
 
 
 def built_in(domain: str, name: str, opset: int) -> Converter | StandardFunction | None:

@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.frontends.onnx.element_types import DTYPES, dtype_of
-from mindrt.frontends.onnx.limits import MOST_NODES
+from mindrt.frontends.onnx.limits import MOST_NESTING, MOST_NODES, TOO_DEEP
 from mindrt.frontends.onnx.syntax import Description, OnnxFunction, OnnxGraph, OnnxModel, OnnxNode, Opsets, Reference
 from mindrt.frontends.onnx.tensors import TensorReader, text
 from mindrt.frontends.onnx.weights import Span, Stored
@@ -25,14 +25,14 @@ class Parser:
 
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
-        self._nodes = 0
+        self._nodes = self._depth = 0
         self._attribute_readers: dict[int, Callable[[AttributeProto], object]] = {
             AttributeProto.FLOAT: lambda attribute: attribute.f,
             AttributeProto.INT: lambda attribute: attribute.i,
             AttributeProto.STRING: lambda attribute: text(attribute.s),
             AttributeProto.TENSOR: lambda attribute: tensors.dense(attribute.t),
             AttributeProto.SPARSE_TENSOR: lambda attribute: tensors.sparse(attribute.sparse_tensor),
-            AttributeProto.GRAPH: lambda attribute: self.graph(attribute.g, {}),
+            AttributeProto.GRAPH: lambda attribute: self._body(attribute.g),
             AttributeProto.TYPE_PROTO: lambda attribute: attribute.tp.WhichOneof("value") or "",
             AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats),
             AttributeProto.INTS: lambda attribute: tuple(attribute.ints),
@@ -79,6 +79,14 @@ class Parser:
         ]
         declared = (tuple(map(_declared_type, side)) for side in (graph.input, graph.output))
         return OnnxGraph(inputs, outputs, nodes, dict(zip(names, tensors, strict=True)), captures, *declared)
+
+    def _body(self, graph: GraphProto) -> OnnxGraph:
+        if self._depth == MOST_NESTING:
+            raise ModelError(TOO_DEEP)
+        self._depth += 1
+        body = self.graph(graph, {})
+        self._depth -= 1
+        return body
 
     def _parse_nodes(self, nodes: Sequence[NodeProto]) -> list[OnnxNode]:
         self._nodes += len(nodes)

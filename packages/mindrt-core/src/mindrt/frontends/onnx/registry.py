@@ -57,9 +57,8 @@ class Converter:
         return self._of_kind(_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD, _Parameter.VAR_POSITIONAL)
 
     @cached_property
-    def _required(self) -> list[str]:
-        keywords = self._of_kind(_Parameter.KEYWORD_ONLY)
-        return [each.name for each in keywords if each.default is each.empty and each.name not in _NOT_ATTRIBUTES]
+    def _attributes(self) -> dict[str, inspect.Parameter]:
+        return {each.name: each for each in self._of_kind(_Parameter.KEYWORD_ONLY) if each.name not in _NOT_ATTRIBUTES}
 
     def check_inputs(self, place: str, inputs: Sequence[object]) -> None:
         """Raise unless `inputs` are as many as `build` takes, and of the kinds that it takes."""
@@ -78,15 +77,15 @@ class Converter:
 
     def keywords(self, place: str, attributes: Mapping[str, object], opset: int, outputs: int) -> dict[str, object]:
         """The keyword arguments of `build` for a node."""
-        for name in self._required:
-            if name not in attributes:
+        for name, parameter in self._attributes.items():
+            if name not in attributes and parameter.default is parameter.empty:
                 raise ModelError(f"{place}: the attribute {name!r} is required, but it is missing.")
         keywords = {}
         for name, given in attributes.items():
-            parameter = self._parameters.get(name)
-            if parameter and name not in _NOT_ATTRIBUTES and parameter not in self._inputs:
-                keywords[name] = _as_annotated(given, parameter.annotation, f"{place}: the attribute {name!r}")
-            elif not parameter and self._of_kind(_Parameter.VAR_KEYWORD):
+            if name in self._attributes:
+                annotation = self._attributes[name].annotation
+                keywords[name] = _as_annotated(given, annotation, f"{place}: the attribute {name!r}")
+            elif self._of_kind(_Parameter.VAR_KEYWORD):
                 keywords[name] = given
             else:
                 raise UnsupportedError(f"{place}: mindrt knows no attribute {name!r} of {self.name} in opset {opset}.")

@@ -13,6 +13,7 @@ from mindrt.errors import ModelError, UnsupportedError
 from mindrt.frontends.onnx import hub
 from mindrt.frontends.onnx.external import ExternalFiles, refuse_pointer
 from mindrt.frontends.onnx.interface import build_graph
+from mindrt.frontends.onnx.limits import TOO_DEEP
 from mindrt.frontends.onnx.parser import Parser
 from mindrt.frontends.onnx.syntax import Description, OnnxModel
 from mindrt.frontends.onnx.tensors import TensorReader
@@ -74,6 +75,8 @@ def _read(source: Span | ModelProto, external: ExternalFiles, subject: str) -> O
         with closing(external):
             return OnnxSource(Parser(TensorReader(external)).model(message, weights))
     except DecodeError as error:
-        raise ModelError(f"cannot load {subject}: it is truncated, damaged or not an ONNX model.") from error
+        # Protobuf has a limit of its own on nesting, a little past ours.
+        reason = TOO_DEEP if "depth" in str(error).lower() else "it is truncated, damaged or not an ONNX model."
+        raise ModelError(f"cannot load {subject}: {reason}") from error
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"cannot load {subject}: {error}") from error.__cause__

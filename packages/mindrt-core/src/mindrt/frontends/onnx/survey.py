@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.frontends.onnx.library import Library
-from mindrt.frontends.onnx.limits import MOST_NESTING, MOST_NODES
+from mindrt.frontends.onnx.limits import MOST_NESTING, MOST_NODES, TOO_DEEP
 from mindrt.frontends.onnx.registry import DEFAULT, Converter
 from mindrt.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxModel, OnnxNode, Opsets
 from mindrt.ir import printable
@@ -14,45 +14,53 @@ from mindrt.ir import printable
 def survey(model: OnnxModel, library: Library) -> bool:
     """Raise unless every operator is supported, and return whether the model has sequences or optionals in it."""
     walk = _Walk(library)
-    walk.graph(model.graph, model.opsets, (), 0, 1)
+    if walk.graph(model.graph, model.opsets, 0) > MOST_NODES:
+        raise ModelError(
+            f"with its functions and nested loops expanded, the model is past the limit of {MOST_NODES:,} nodes."
+        )
     if walk.missing:
         raise UnsupportedError(_report(walk.missing))
     return walk.containers
 
 
 class _Walk:
+    """Its methods return the number of nodes that building would go through."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
         self.missing: dict[str, dict[int, OnnxNode]] = defaultdict(dict)
         self.containers = False
-        self.nodes = 0
+        self._calling: set[OnnxFunction] = set()
+        self._counted: dict[tuple[OnnxFunction, int], int] = {}
 
-    def graph(self, graph: OnnxGraph, opsets: Opsets, calls: tuple[OnnxFunction, ...], depth: int, times: int) -> None:
+    def graph(self, graph: OnnxGraph, opsets: Opsets, depth: int) -> int:
         if depth > MOST_NESTING:
-            raise ModelError(
-                f"the model nests control flow and functions over {MOST_NESTING} deep, which is the limit."
-            )
-        self.nodes += times * len(graph.nodes)
-        if self.nodes > MOST_NODES:
-            raise ModelError(
-                f"with its functions and nested loops expanded, the model is past the limit of {MOST_NODES:,} nodes."
-            )
-        for node in graph.nodes:
-            definition = self.library.find(node, opsets)
-            if node.domain == DEFAULT and DEFAULT not in opsets:
-                raise ModelError(f"{node} is of the default domain, but the model imports no opset for that.")
-            if definition is None:
+            raise ModelError(f"cannot load the model: {TOO_DEEP}")
+        return sum(self._node(node, opsets, depth) for node in graph.nodes)
+
+    def _node(self, node: OnnxNode, opsets: Opsets, depth: int) -> int:
+        if node.domain == DEFAULT and DEFAULT not in opsets:
+            raise ModelError(f"{node} is of the default domain, but the model imports no opset for that.")
+        count = 1 + sum(self.graph(body, opsets, depth + 1) * (2 if body.inputs else 1) for body in node.bodies)
+        match self.library.find(node, opsets):
+            case None:
                 self.missing[f"{printable(node.operator)} (opset {opsets.get(node.domain, 1)})"][id(node)] = node
-            elif isinstance(definition, Converter):
-                self.containers |= definition.containers
-            elif isinstance(definition, OnnxFunction):
-                if any(definition is call for call in calls):
-                    raise ModelError(
-                        f"the function {node.operator!r} is recursive: {node} calls it from within itself."
-                    )
-                self.graph(definition.body, {**opsets, **definition.opsets}, (*calls, definition), depth + 1, times)
-            for body in node.bodies:
-                self.graph(body, opsets, calls, depth + 1, times * 2 if body.inputs else times)
+            case Converter(containers=True):
+                self.containers = True
+            case OnnxFunction() as function:
+                count += self._call(node, function, opsets, depth + 1)
+        return count
+
+    def _call(self, node: OnnxNode, function: OnnxFunction, opsets: Opsets, depth: int) -> int:
+        if function in self._calling:
+            raise ModelError(f"the function {node.operator!r} is recursive: {node} calls it from within itself.")
+        if any(isinstance(attribute, OnnxGraph) for attribute in (*node.bodies, *function.defaults.values())):
+            raise UnsupportedError(f"{node} passes a graph to the function {node.operator!r}. Inline that function.")
+        if (function, depth) not in self._counted:
+            self._calling.add(function)
+            self._counted[function, depth] = self.graph(function.body, {**opsets, **function.opsets}, depth)
+            self._calling.remove(function)
+        return self._counted[function, depth]
 
 
 def _report(missing: Mapping[str, Mapping[int, OnnxNode]]) -> str:

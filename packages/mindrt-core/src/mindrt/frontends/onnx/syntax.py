@@ -63,7 +63,7 @@ class OnnxGraph:
     declared_outputs: tuple[TensorType, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class OnnxFunction:
     body: OnnxGraph
     opsets: Opsets

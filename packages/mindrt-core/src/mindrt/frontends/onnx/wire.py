@@ -5,9 +5,9 @@ the wire format down to each initializer's `raw_data`, and leaves all the rest t
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import islice
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
 
 from mindrt.errors import ModelError
@@ -20,49 +20,33 @@ _LONGEST_VARINT = 10
 _MOST_TENSOR_FIELDS = 256
 
 
-@dataclass(frozen=True)
-class _Field:
-    number: int
-    whole: Span
-    payload: Span | None
-    """The contents of a string, of bytes or of a message."""
-
-
 def split_weights(file: Span) -> tuple[ModelProto, dict[int, Span]]:
     """The model without its large initializers' data, and where that data lies, by the initializer's index."""
     model, weights = ModelProto(), {}
-    for field in _fields(file):
-        if field.number != ModelProto.GRAPH_FIELD_NUMBER or field.payload is None:
-            model.MergeFromString(_bytes(field.whole))
-            continue
-        model.graph.SetInParent()
-        for entry in _fields(field.payload):
-            if entry.number != GraphProto.INITIALIZER_FIELD_NUMBER or not entry.payload or entry.whole.length < SMALL:
-                model.graph.MergeFromString(_bytes(entry.whole))
-            elif data := _split_tensor(entry.payload, model.graph.initializer.add()):
+    for graph in _large_fields(file, ModelProto.GRAPH_FIELD_NUMBER, model):
+        for initializer in _large_fields(graph, GraphProto.INITIALIZER_FIELD_NUMBER, model.graph):
+            tensor = model.graph.initializer.add()
+            for data in _large_fields(initializer, TensorProto.RAW_DATA_FIELD_NUMBER, tensor, _MOST_TENSOR_FIELDS):
                 weights[len(model.graph.initializer) - 1] = data
     return model, weights
 
 
-def _split_tensor(message: Span, tensor: TensorProto) -> Span | None:
-    data = None
-    for index, field in enumerate(_fields(message)):
-        if index == _MOST_TENSOR_FIELDS:
-            # Its elements are written one to a field, which protobuf reads far more quickly.
-            tensor.ParseFromString(_bytes(message))
-            return None
-        if field.number == TensorProto.RAW_DATA_FIELD_NUMBER and field.payload:
-            data = field.payload
-        else:
-            tensor.MergeFromString(_bytes(field.whole))
-    return data
+def _large_fields(message: Span, number: int, rest: Message, patience: int | None = None) -> Iterator[Span]:
+    """The contents of each large field of this `number`. All other fields are merged into `rest`, in their order.
+
+    After `patience` fields it stops looking: a tensor may list its elements one to a field.
+    """
+    merged = 0
+    for tag, start, contents, end in islice(_fields(message), patience):
+        if tag == number << 3 | _DELIMITED and end - contents >= SMALL:
+            rest.MergeFromString(message.read(merged, start - merged))
+            yield Span(message.file, message.offset + contents, end - contents)
+            merged = end
+    rest.MergeFromString(message.read(merged, message.length - merged))
 
 
-def _bytes(span: Span) -> bytes:
-    return span.read(0, span.length)
-
-
-def _fields(message: Span) -> Iterator[_Field]:
+def _fields(message: Span) -> Iterator[tuple[int, int, int, int]]:
+    """For each field its tag, and where it starts, where its contents start, and where it ends."""
     position = 0
     for _ in range(MOST_ENTRIES):
         if position == message.length:
@@ -70,20 +54,17 @@ def _fields(message: Span) -> Iterator[_Field]:
         head = message.read(position, min(2 * _LONGEST_VARINT, message.length - position))
         tag, header = _varint(head, 0)
         number, kind = divmod(tag, 8)
+        if number == 0 or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
+            raise DecodeError("a tag is not valid")
         if kind == _DELIMITED:
             length, header = _varint(head, header)
-        elif kind == _VARINT:
-            length = _varint(head, header)[1] - header
-        elif kind in _FIXED_WIDTHS:
-            length = _FIXED_WIDTHS[kind]
         else:
-            raise DecodeError("unknown wire type")
-        if position + header + length > message.length:
+            length = _FIXED_WIDTHS.get(kind) or _varint(head, header)[1] - header
+        end = position + header + length
+        if end > message.length:
             raise DecodeError("a field runs past the end of its message")
-        start = message.offset + position
-        payload = Span(message.file, start + header, length) if kind == _DELIMITED else None
-        yield _Field(number, Span(message.file, start, header + length), payload)
-        position += header + length
+        yield tag, position, position + header, end
+        position = end
     raise ModelError(f"the graph has more than {MOST_ENTRIES:,} entries, which is the limit.")
 
 

@@ -21,7 +21,7 @@ def count_ngrams(
     max_skip_count: int,
     ngram_counts: Ints,
     ngram_indexes: Ints,
-    pool_int64s: Ints,
+    pool_int64s: Ints = (),
     weights: Floats = (),
 ) -> Value:
     require(x.rank in (1, 2), "expected one row of tokens or several, not {}", x.type)
