@@ -17,13 +17,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from mindrt.compat import dynamo
 from mindrt.frontends.torch import decompositions
+from mindrt.frontends.torch.freezing import Weights
 from mindrt.options import Options
 
 UNDEFINED = re.compile(r"(new_)?empty.*|resize_.*")
 """Operators whose results hold whatever was in memory."""
 
 TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 6e-2, torch.float32: 2e-4, torch.float64: 1e-7}
-"""Relative to each element, and absolute too. Eager mode rounds 16-bit floats at other steps than a fused graph does."""
+"""Relative to each element, and absolute too. Eager mode rounds 16-bit floats at other steps than we do."""
 
 
 @cache
@@ -69,7 +70,7 @@ def _check_sample(operator, sample, dynamic, options, outcome):
 
     def compile_with_mindrt(graph, inputs):
         outcome.targets.update(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
-        return dynamo._Graph("sample", graph, options, ())
+        return dynamo._Graph("sample", graph, options, Weights())
 
     traced = partial(aot_function, function, dynamic=dynamic)
     try:

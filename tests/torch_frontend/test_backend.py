@@ -106,6 +106,17 @@ def test_buffers_are_updated(freeze):
     agrees(Counter(), *torch.randn(3, 2, 3), freeze=freeze)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_frozen_buffer_that_changes_elsewhere_becomes_live(in_place):
+    module, x = nn.BatchNorm1d(3).eval(), torch.randn(2, 3)
+    ours = compiled(module, freeze=True, **PLAIN_KERNELS)
+    with dynamo.record() as record:
+        for _ in range(4):
+            assert_close(ours(x), module(x))
+            module.running_mean = module.running_mean.add_(1) if in_place else module.running_mean + 1
+    assert [len(model.inputs) for model in record.models] == [1, 2]
+
+
 def writes_through_views(x, y):
     x[:, 1] = y[0]
     x.t()[2].mul_(3)
@@ -308,6 +319,14 @@ accumulate.register_fake(lambda x, total, times: torch.empty_like(x))
 def test_a_custom_operator_that_writes_to_its_argument():
     calls = [(torch.randn(size), torch.zeros(2)) for size in (3, 5)]
     agrees(lambda x, total: accumulate(x * 2, total, len(x)) + total[0], *calls, fallback=True, dynamic=True)
+
+
+def test_an_operator_with_an_effect():
+    module = nn.Linear(3, 3)
+    ours = compiled(lambda x: torch.linalg.inv(x) @ module.weight, freeze=True, **PLAIN_KERNELS)
+    assert_close(ours(torch.eye(3) * 2), module.weight / 2)
+    with pytest.raises(mindrt.RunError, match=r"_linalg_check_errors at .*singular"):
+        ours(torch.zeros(3, 3))
 
 
 def test_complex_numbers_pass_between_opaque_nodes():

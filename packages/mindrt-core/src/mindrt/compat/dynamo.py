@@ -13,12 +13,12 @@ from typing import cast
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
 
 from mindrt.caching import OnceCache
 from mindrt.eager.tensor import Tensor
 from mindrt.errors import InputError, UnsupportedError
 from mindrt.frontends.torch import decompositions
+from mindrt.frontends.torch.freezing import BufferWatch, Weights, unchanging, weights_among
 from mindrt.frontends.torch.tensors import torch_device
 from mindrt.frontends.torch.traced import TracedSource
 from mindrt.model import Model
@@ -30,7 +30,7 @@ __all__ = ["Record", "compile_graph", "record"]
 logger = logging.getLogger("mindrt")
 
 _MOST_FROZEN = 256
-"""The sets of weights that one graph is frozen for. Torch shares a graph between all modules that run the same code."""
+"""The sets of weights that one graph is frozen for."""
 
 _records: list[Record] = []
 
@@ -42,12 +42,13 @@ def compile_graph(
     options: Mapping[str, object] | None = None,
     mode: str | None = None,
 ) -> Callable[..., object]:
-    """`options` takes `freeze`, and the options of `mindrt.load`. Torch's modes tune Inductor, and change nothing here."""
+    """`options` takes `freeze`, and the options of `mindrt.load`. A `mode` tunes only Inductor."""
     keywords = dict(options or {})
     freeze = keywords.pop("freeze", False)
     if not isinstance(freeze, bool):
         raise InputError(f"freeze must be True or False, not {freeze!r}.")
     settings = Options.from_keywords(**cast("OptionKeywords", keywords))
+    weights = weights_among(module, example_inputs) if freeze else Weights()
 
     def compile_part(role: str, graph: fx.GraphModule, inputs: Sequence[object]) -> _Graph:
         if freeze and role == "forward":
@@ -56,8 +57,8 @@ def compile_graph(
             )
         device = settings.device if "device" in keywords else _device_of(graph)
         threads = settings.threads or torch.get_num_threads()
-        unchanging = _unchanging_arguments() if freeze and role == "inference" else ()
-        return _Graph(role, graph, replace(settings, device=device, threads=threads), unchanging)
+        frozen = unchanging(weights, graph) if role == "inference" else Weights()
+        return _Graph(role, graph, replace(settings, device=device, threads=threads), frozen)
 
     backend = aot_autograd(
         inference_compiler=partial(compile_part, "inference"),
@@ -113,44 +114,37 @@ def _device_of(graph: fx.GraphModule) -> str:
     return next((device for device in devices if device != "cpu"), "cpu")
 
 
-def _unchanging_arguments() -> list[int]:
-    """The positions of the parameters and buffers that the graph being compiled does not write to."""
-    facts = TracingContext.get().fw_metadata
-    assert facts is not None
-    written = set(facts.mutated_inp_runtime_indices)
-    return [position for position in facts.static_input_indices if position not in written]
-
-
 class _Graph:
-    """One graph as AOTAutograd calls it. It is compiled at its first call, so that errors arrive as mindrt's own."""
+    """One graph as AOTAutograd calls it. It is compiled at its first call, so that errors arrive as mindrt's own.
 
-    def __init__(self, role: str, module: fx.GraphModule, options: Options, unchanging: Sequence[int]) -> None:
+    Torch passes weights as arguments, and calls one graph for all modules that run the same code. So each set of frozen
+    parameters has a part of its own.
+    """
+
+    def __init__(self, role: str, module: fx.GraphModule, options: Options, frozen: Weights) -> None:
         self._boxed_call = True
         """Tells AOTAutograd to pass the arguments as one list. Its wrappers copy only an instance's attributes."""
         self._role, self._module, self._options = role, module, options
-        traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._frozen = [position for position in unchanging if _has_fixed_shape(traced[position])]
+        self._parameters, self._buffers = frozen.parameters, frozen.buffers
         self._parts = OnceCache[_Part](_MOST_FROZEN)
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
-        key = tuple([id(arguments[position]) for position in self._frozen])
+        key = tuple([id(arguments[position]) for position in self._parameters])
         part = self._parts.get(key, partial(self._compile, key, arguments))
+        if changed := part.buffers.changed(arguments):
+            self._buffers = tuple(position for position in self._buffers if position not in changed)
+            self._parts.discard(key)
+            return self(arguments)
         for opened in _records:
             opened._parts[part] = None
         return part(arguments)
 
     def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Part:
-        frozen = {position: arguments[position] for position in self._frozen}
-        part = _Part(self._role, self._module, frozen, self._options)
-        # A dead weight's identity may pass to a new one, so its Model must go with it.
-        part.watchers = [
-            weakref.ref(weight, partial(_forget, weakref.ref(self._parts), key)) for weight in frozen.values()
-        ]
+        part = _Part(self._role, self._module, self._options, Weights(self._parameters, self._buffers), arguments)
+        # A dead parameter's identity may pass to a new one, so its part must go with it.
+        forget = partial(_forget, weakref.ref(self._parts), key)
+        part.watchers = [weakref.ref(arguments[position], forget) for position in self._parameters]
         return part
-
-
-def _has_fixed_shape(traced: object) -> bool:
-    return isinstance(traced, torch.Tensor) and all(isinstance(size, int) for size in traced.shape)
 
 
 def _forget(parts: weakref.ref[OnceCache[_Part]], key: tuple[int, ...], weight: object) -> None:
@@ -159,14 +153,17 @@ def _forget(parts: weakref.ref[OnceCache[_Part]], key: tuple[int, ...], weight: 
 
 
 class _Part:
-    """A graph compiled for one set of frozen weights. Where even opaque nodes cannot express it, all of it runs in Torch."""
+    """A graph compiled for one set of frozen weights. If opaque nodes cannot express it, all of it runs in Torch."""
 
-    def __init__(self, role: str, module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], options: Options) -> None:
+    def __init__(
+        self, role: str, module: fx.GraphModule, options: Options, frozen: Weights, arguments: Sequence[torch.Tensor]
+    ) -> None:
+        self.buffers = BufferWatch(frozen.buffers, arguments)
         self.watchers: Sequence[object] = ()
         self.model: Model | None = None
         self._role, self._module = role, module
         self._to_host = torch_device(options.device) is None
-        source = TracedSource(module, frozen)
+        source = TracedSource(module, {at: arguments[at] for at in (*frozen.parameters, *frozen.buffers)})
         try:
             self.model = Model(source, options)
             self.opaque = [f"{origin}: {reason}" for origin, reason in source.opaque.items()]

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 _BEYOND_THE_CORE = (
     "_addmm_activation", "_batch_norm_with_update_functional", "_native_batch_norm_legit",
-    "_native_batch_norm_legit_functional", "as_strided_copy", "batch_norm_backward", "bucketize", "dist",
+    "_native_batch_norm_legit_functional", "as_strided_copy", "batch_norm_backward", "dist",
     "grid_sampler_2d", "linalg_vector_norm", "narrow_copy", "native_batch_norm", "permute_copy",
     "rrelu_with_noise_backward", "std", "std_mean", "tril_indices", "triu_indices", "unbind_copy", "upsample_bicubic2d",
     "upsample_bilinear2d", "upsample_trilinear3d", "view_copy",
@@ -83,7 +83,7 @@ def _attention_gradients(
     causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, ...]:
-    """Of the query, the key, the value and the scores. The weights are computed again, so the forward pass saves none."""
+    """Of the query, key, value and scores. The weights are computed again, so the forward pass saves none."""
     if dropout:
         return NotImplemented  # type: ignore[no-any-return]  # Torch's way to keep the operator
     dtype, groups = query.dtype, key.shape[1]

@@ -17,18 +17,19 @@ from mindrt.frontends.torch import converters  # noqa: F401 (fills the registry)
 from mindrt.frontends.torch.decompositions import draws_random_numbers
 from mindrt.frontends.torch.opaque import call_torch
 from mindrt.frontends.torch.origins import origin_of
-from mindrt.frontends.torch.registry import Unconvertible, converter_for, operand, reshaped
+from mindrt.frontends.torch.registry import Unconvertible, converter_for, reshaped
 from mindrt.frontends.torch.scalars import SYMBOLIC, Scalars
 from mindrt.frontends.torch.structure import STRUCTURAL
 from mindrt.frontends.torch.tensors import IR_DTYPES, to_array
-from mindrt.ir import Origin, Value, ValueType, at, constant
+from mindrt.ir import Origin, Value, at, constant
 from mindrt.options import Options
 
 logger = logging.getLogger("mindrt")
 
-_PLACEMENT = frozenset(
-    {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit", "sparse_grad"}
-)  # fmt: skip
+_PLACEMENT = {
+    "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit",
+    "sparse_grad",
+}  # fmt: skip
 """Keywords that the type of the result already reflects, or that mean nothing to the IR."""
 
 
@@ -118,12 +119,16 @@ class Importer:
         types = [self.scalars.type_of(part) if isinstance(part, torch.Tensor) else None for part in results]
         is_list = isinstance(target._schema.returns[0].type, torch.ListType)
         try:
-            return convert(types if is_list else types[0], *arguments, **keywords)
+            converted = convert(types if is_list else types[0], *arguments, **keywords)
         except Unconvertible:
             raise
         except MindrtError as error:
             # Torch has traced this node, so it is valid, and it is the IR that is too strict.
             raise Unconvertible(str(error).removeprefix(f"{origin_of(node)}: ").rstrip(".")) from error
+        read = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+        if not isinstance(converted, Value) and any(index >= len(converted) and types[index] for index in read):
+            raise Unconvertible("the graph reads a result that only Torch's own kernels need")
+        return converted
 
     def _arguments(self, node: fx.Node, target: OpOverload) -> tuple[list[object], dict[str, object]]:
         arguments, keywords = [], {}
@@ -138,24 +143,18 @@ class Importer:
         return arguments, keywords
 
     def _conform(self, result: object, traced: object) -> object:
-        """`result` in the traced types, whose sizes that depend on data it binds. Missing results are zeros."""
+        """`result` in the traced types, whose sizes that depend on data it binds."""
         if isinstance(traced, tuple | list):
             results = result if isinstance(result, tuple | list) else [result]
             padded = [*results, *[None] * (len(traced) - len(results))]
             return [self._conform(part, expected) for part, expected in zip(padded, traced, strict=True)]
         if isinstance(traced, SYMBOLIC) and isinstance(result, Value):
             self.scalars.bind(traced, self.scalars.read(traced, result))
-        if not isinstance(traced, torch.Tensor):
+        if not (isinstance(traced, torch.Tensor) and isinstance(result, Value)):
             return None
-        if not isinstance(result, Value):
-            return _zeros(self.scalars.type_of(traced))
         if result.rank >= traced.ndim:
             for size, actual in zip(traced.shape, result.shape, strict=False):
                 if isinstance(size, torch.SymInt):
                     self.scalars.bind(size, actual)
         expected = self.scalars.type_of(traced)
         return reshaped(op.cast(result, expected.dtype), expected.shape)
-
-
-def _zeros(type: ValueType) -> Value:
-    return op.broadcast_to(operand(0, type.dtype), shape=type.shape)

@@ -57,7 +57,7 @@ class _TorchCall:
         )
         with torch.no_grad(), torch._C._DisableAutocast():
             leaves = tree_leaves(self.target(*arguments, **keywords))
-        results = [_as_tensor(leaf) for leaf, wanted in zip(leaves, self.wanted, strict=True) if wanted]
+        results = [_as_tensor(leaf) for leaf, wanted in zip(leaves, self.wanted, strict=False) if wanted]
         return tuple(to_carrier(result).to(self.device) if self.device else to_array(result) for result in results)
 
 

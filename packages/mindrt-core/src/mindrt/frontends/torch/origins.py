@@ -26,4 +26,13 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 def operator_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
+    name = getattr(node.target, "__name__", "")
+    # Functionalisation wraps an operator that has effects or writes to its arguments.
+    target = (
+        node.args[1] if is_effect(node) else node.args[0] if name.startswith("auto_functionalized") else node.target
+    )
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+def is_effect(node: fx.Node) -> bool:
+    return str(node.target) == "with_effects"

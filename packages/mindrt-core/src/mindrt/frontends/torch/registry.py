@@ -6,6 +6,7 @@ in. A tensor arrives as a `Value`, a SymInt or SymBool as a `Dim`, and a SymFloa
 `out` is the type that Torch inferred for the first result (or a list of types, where the operator returns a list), so
 no converter repeats Torch's rules of promotion or shape. The importer casts and reshapes whatever is returned to
 Torch's types. So a converter may leave its result in float32 for a 16-bit tensor, and may ignore `keepdim`.
+It may leave off results at the end: a graph that reads one of those has the node run in Torch.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -37,6 +37,8 @@ def to_carrier(tensor: torch.Tensor) -> torch.Tensor:
 def from_carrier(carrier: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if carrier.dtype == dtype:
         return carrier
+    if dtype.is_complex and not carrier.numel():
+        return torch.empty(carrier.shape[:-1], dtype=dtype, device=carrier.device)
     return (torch.view_as_complex(carrier.contiguous()) if dtype.is_complex else carrier.view(dtype)).detach()
 
 
@@ -48,7 +50,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def from_array(array: Array) -> torch.Tensor:
-    """A tensor that shares the array's memory, unless that is read-only or runs backwards, which Torch cannot express."""
+    """A tensor that shares the array's memory, unless that is read-only or runs backwards: Torch has neither."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = np.array(array, order="C")
     if array.dtype == dtypes.BFLOAT16:

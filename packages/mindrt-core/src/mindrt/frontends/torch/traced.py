@@ -20,6 +20,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from mindrt.errors import UnsupportedError
 from mindrt.frontends.torch.importer import Importer
 from mindrt.frontends.torch.inputs import bind_sizes
+from mindrt.frontends.torch.origins import is_effect
 from mindrt.frontends.torch.registry import operand
 from mindrt.frontends.torch.scalars import SYMBOLIC, expression_of, hint, scalar_dtype
 from mindrt.frontends.torch.storage import (
@@ -126,7 +127,12 @@ class _Crossing:
         for node, position in self._positions.items():
             if position in frozen:
                 given[node] = self._builder.constant(np.array(to_array(frozen[position]), order="C"), node.name)
-            elif node.users and not isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
+            elif any(is_effect(user) and user.args[0] is node for user in node.users):
+                # A token, which only orders effects. The caller passes None for it.
+                given[node] = self._builder.constant(np.empty(0, np.float32))
+            elif any(user.op != "output" for user in node.users) and not isinstance(
+                node.meta.get("val"), (*SYMBOLIC, int, float)
+            ):
                 if not isinstance(node.meta.get("val"), torch.Tensor):
                     raise UnsupportedError(f"the graph's argument {node.name} is neither a tensor nor a number.")
                 fed.append(node)

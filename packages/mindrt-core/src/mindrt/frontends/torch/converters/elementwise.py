@@ -165,7 +165,7 @@ def clamp(out: ValueType, x: Value, low: Number | None, high: Number | None) -> 
     return raised if high is None else op.minimum(raised, operand(high, out.dtype))
 
 
-def _promoted(x: Number, y: Number) -> list[Value]:
+def promoted(x: Number, y: Number) -> list[Value]:
     """Two operands in the dtype in which Torch compares them."""
 
     def stand_in(x: Number) -> torch.Tensor | float:
@@ -178,7 +178,7 @@ def _promoted(x: Number, y: Number) -> list[Value]:
 
 
 def _comparison(name: str, compare: Formula) -> None:
-    converter(name)(lambda out, x, y: compare(*_promoted(x, y)))
+    converter(name)(lambda out, x, y: compare(*promoted(x, y)))
 
 
 def _in_own_dtype(name: str, formula: Formula) -> None:

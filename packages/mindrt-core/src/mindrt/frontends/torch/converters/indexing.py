@@ -1,9 +1,10 @@
 """Reading and writing at positions held in tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mindrt import operators as op
+from mindrt.frontends.torch.converters.elementwise import promoted
 from mindrt.frontends.torch.converters.movement import permute
 from mindrt.frontends.torch.registry import (
     Number,
@@ -15,6 +16,7 @@ from mindrt.frontends.torch.registry import (
     reshaped,
 )
 from mindrt.ir import Dim, Shape, Value, ValueType, dims, dtypes
+from mindrt.ir.expressions import bounds_of
 
 Indices = Sequence[Value | None]
 
@@ -43,6 +45,9 @@ def index_select(out: ValueType | None, x: Value, dim: int, indices: Value) -> V
 
 
 converter("embedding")(lambda out, table, indices, *for_gradients: index_select(out, table, 0, indices))
+
+
+converter("take")(lambda out, x, indices: op.take(reshaped(x, (x.type.size,)), indices, axis=0))
 
 
 @converter("gather")
@@ -98,6 +103,60 @@ def index_reduce(
     along = reshaped(indices, op.with_size((1,) * source.rank, axis_of(x, dim), indices.type.size))
     spread = op.broadcast_to(along, shape=source.shape)
     return scatter_reduce(out, x, dim, spread, source, reduce, include_self=include_self)
+
+
+@converter("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    out: ValueType,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    scale_gradients: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    offsets_have_end: bool,
+    padding: int,
+) -> list[Value]:
+    rows, bags = index_select(None, table, 0, indices), out.shape[0]
+    rows = op.multiply(rows, op.expand_dims(weights, 1)) if weights else rows
+    bag = op.subtract(_ranks(op.cast(offsets, dtypes.INT64), op.iota(size=rows.shape[0]), op.less_equal), 1)
+    # Padding goes into one more bag, which is dropped.
+    bag = op.expand_dims(op.where(op.equal(indices, padding), op.scalar_of(bags), bag), 1)
+    zeros, spread = op.full((bags + 1, rows.shape[1]), 0, rows.dtype), op.broadcast_to(bag, shape=rows.shape)
+    totals = scatter_reduce(out, zeros, 0, spread, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return [op.narrow(totals, 0, 0, bags)]
+
+
+def _ranks(ordered: Value, values: Value, precedes: Callable[[Value, Value], Value]) -> Value:
+    """How many elements along the last axis of `ordered` precede each value, by a binary search without branches."""
+    size, axis = ordered.shape[-1], ordered.rank - 1
+    read = op.take_along_axis if axis else op.take
+    count = op.full(values.shape, 0, dtypes.INT64)
+    for bit in reversed(range(min(bounds_of(size)[1], 2**32).bit_length())):
+        tried = op.minimum(op.add(count, 1 << bit), op.scalar_of(size))
+        count = op.where(precedes(read(ordered, op.subtract(tried, 1), axis=axis), values), tried, count)
+    return count
+
+
+@converter("searchsorted")
+def search_sorted(
+    out: ValueType,
+    ordered: Value,
+    values: Number,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    ordered, wanted = promoted(gather(ordered.type, ordered, -1, sorter) if sorter else ordered, values)
+    # Negated comparisons put NaN last, as Torch does.
+    follows = op.greater if right or side == "right" else op.greater_equal
+    return _ranks(ordered, wanted, lambda element, value: op.logical_not(follows(element, value)))
+
+
+converter("bucketize")(lambda out, values, boundaries, **how: search_sorted(out, boundaries, values, **how))
 
 
 def _true_positions(mask: Value) -> Value:

@@ -4,7 +4,13 @@ Torch flattens a batch into rows before `mm` and into one axis before `bmm`, and
 rank from before makes those reshapes cancel, so that a product stands next to its epilogue, as in an ONNX graph.
 """
 
+import math
+import string
+from collections.abc import Sequence
+from typing import cast
+
 from mindrt import operators as op
+from mindrt.frontends.torch.converters.elementwise import power
 from mindrt.frontends.torch.registry import Number, before_reshapes, converter, operand, reshaped
 from mindrt.ir import Shape, Value, ValueType, dims
 
@@ -76,3 +82,25 @@ def add_vector_product(out: ValueType, base: Value, a: Value, b: Value, *, beta:
 
 converter("mv", "dot", "vdot")(lambda out, a, b: op.dot(a, b))
 converter("_int_mm")(product)
+
+
+@converter("_trilinear")
+def triple_product(out: ValueType, a: Value, b: Value, c: Value, *axes: Sequence[int] | int) -> Value:
+    """What `bilinear` and its gradients come to. `axes` are those that each factor lacks, and those to sum over."""
+    *missing, summed = cast("list[Sequence[int]]", axes[:4])
+    letters = string.ascii_lowercase[: a.rank + len(missing[0])]
+    *factors, result = (
+        "".join(it for axis, it in enumerate(letters) if axis not in gone) for gone in (*missing, summed)
+    )
+    return op.einsum(f"{','.join(factors)}->{result}", a, b, c)
+
+
+@converter("_cdist_forward")
+def distances(out: ValueType, a: Value, b: Value, order: float, mode: object) -> Value:
+    gaps = op.absolute(op.subtract(op.expand_dims(a, -2), op.expand_dims(b, -3)))
+    last = (gaps.rank - 1,)
+    if order == math.inf:
+        return op.relu(op.reduce_max(gaps, axes=last))
+    if order == 0:
+        return op.reduce_sum(op.sign(gaps), axes=last)
+    return power(out, op.reduce_sum(power(out, gaps, order), axes=last), 1 / order)

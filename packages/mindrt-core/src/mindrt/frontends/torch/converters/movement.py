@@ -154,7 +154,7 @@ def write_selection(out: ValueType, x: Value, part: Value, dim: int, index: Dim)
 
 
 def _diagonal_run(x: Value, offset: int, row_dim: int, column_dim: int) -> tuple[list[int], Value, Dim, Dim]:
-    """`x` with its matrices flattened into a last axis: the axes' order, that tensor, and the diagonal's start and step."""
+    """The order that puts the matrices last, `x` with them flattened, and the diagonal's start and step in that."""
     matrix = [axis_of(x, row_dim), axis_of(x, column_dim)]
     order = [*(axis for axis in range(x.rank) if axis not in matrix), *matrix]
     *batch, rows, columns = (x.shape[axis] for axis in order)

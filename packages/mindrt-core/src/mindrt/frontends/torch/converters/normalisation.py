@@ -1,4 +1,4 @@
-"""Softmax and the normalisations. The statistics that they also return are dropped unless a backward graph reads them."""
+"""Softmax and the normalisations. The statistics that they also return are dropped unless the graph reads them."""
 
 import math
 
