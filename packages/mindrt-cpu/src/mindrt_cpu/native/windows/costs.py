@@ -18,10 +18,12 @@ _TYPICAL_SIDE = 256
 """The guess for each symbol in a spatial size. That in a batch size is 1."""
 _ROWS_PER_FETCH = 14
 """A weight takes as long to come from memory as to be multiplied by so many rows."""
+_ROWS_PER_WEIGHT = 70
+"""Transformed weights are larger. Keeping one more must save so many multiplications in a run."""
 _TRANSFORM_COST = 5
 """Of a channel or a filter at one point of one tile, in multiply-adds."""
-_LEAST_GAIN = 1.05
-"""What more points must bring, since they cost memory and accuracy."""
+_FIRST_GAIN, _FURTHER_GAIN = 1.25, 1.05
+"""What the method must bring at all, and then what more points must, since both cost accuracy."""
 
 
 def choose_tilings(
@@ -34,13 +36,14 @@ def choose_tilings(
     images, sides = _guess(batch, 1), [_guess(count, _TYPICAL_SIDE) for count in counts]
 
     def cost(rows: int, points: int, overhead: float) -> float:
-        return points * (math.hypot(rows, _ROWS_PER_FETCH) * channels * max(filters, 16) + rows * overhead)
+        each_weight = math.hypot(rows, _ROWS_PER_FETCH) + _ROWS_PER_WEIGHT
+        return points * (each_weight * channels * max(filters, 16) + rows * overhead)
 
     best, least = None, cost(images * math.prod(sides), math.prod(window), 2 * channels)
     for points, tilings in sorted(_candidates(window), key=lambda candidate: candidate[0]):
         tiles = (-(-side // (it.results * gap)) * gap for side, it, gap in zip(sides, tilings, dilations, strict=True))
         estimate = cost(images * math.prod(tiles), points, _TRANSFORM_COST * (channels + filters))
-        if estimate * _LEAST_GAIN < least:
+        if estimate * (_FURTHER_GAIN if best else _FIRST_GAIN) < least:
             best, least = tilings, estimate
     return best
 
