@@ -20,7 +20,6 @@ from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
-import triton
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -63,6 +62,11 @@ class Stream:
         require(not (self.capture or other.capture), "a capture was joined to another stream")
         self.seen |= other.seen
 
+    def synchronize(self):
+        """The backend never calls this, so tests use it to spoil a capture."""
+        self.capture.invalid = True
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
     def record_event(self):
         return SimpleNamespace(synchronize=partial(self.gpu.wait, self, self.seen[self]))
 
@@ -77,7 +81,7 @@ class Allocation:
 
 class Graph:
     def __init__(self, gpu):
-        self.gpu, self.launches, self.memory = gpu, [], set()
+        self.gpu, self.launches, self.memory, self.invalid = gpu, [], set(), False
 
     def capture_begin(self, pool, capture_error_mode):
         stream = self.gpu.stream
@@ -91,7 +95,7 @@ class Graph:
         require(self.gpu.stream.capture is self, "a capture must end on its own stream")
         self.gpu.stream.capture, self.gpu.capturing = None, False
         self.spoil()
-        if self.gpu.captures_fail:
+        if self.invalid:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture\nSearch for...")
 
     def pool(self):
@@ -139,8 +143,6 @@ class Gpu:
         self.counts = Counter()
         """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads."""
         self.capturing = False
-        self.captures_fail = False
-        self.largest_allocation = 2**32
         self._arriving = []
         self._thread = threading.local()
 
@@ -197,12 +199,15 @@ class Gpu:
         """Run a function of device tensors. New tensors among its results are the device's."""
         stream, given = self.stream, _tensors((args, kwargs))
         known = {tensor.untyped_storage() for tensor in given}
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError as error:
+            raise (
+                torch.OutOfMemoryError("CUDA out of memory.") if "DefaultCPUAllocator" in str(error) else error
+            ) from None
         fresh = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in known]
         if not fresh and not written:
             return result
-        if any(tensor.nbytes > self.largest_allocation for tensor in fresh):
-            raise torch.OutOfMemoryError("CUDA out of memory.")
         uninitialised = getattr(function, "__name__", "") in _UNINITIALISED
         for tensor in fresh:
             home = self.default if stream.capture else stream
@@ -327,10 +332,11 @@ def installed(monkeypatch):
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *arguments: gpu.record_stream(*arguments))
+    monkeypatch.setattr(torch, "Generator", lambda device, make=torch.Generator: make())
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: gpu.stream.cuda_stream, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    monkeypatch.setattr(compiler, "_start_up", lambda capability: SimpleNamespace(result=lambda: None))
     monkeypatch.setattr(compiler, "compile_source", partial(_Compiled, gpu))
     monkeypatch.setattr(opening, "_queue_of", cache(CudaQueue))
 

@@ -66,6 +66,10 @@ class TorchDevice(DeviceContext):
         return self.graphs.captures if self.graphs else 0
 
     @property
+    def bytes_held(self) -> int:  # type: ignore[override]  # core only reads it
+        return self.graphs.bytes_held if self.graphs else 0
+
+    @property
     def fusion(self) -> FusionSupport | None:
         return self._support
 

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakSet
 
@@ -29,7 +30,7 @@ _graphs_by_stream: dict[Hashable, WeakSet[torch.cuda.CUDAGraph]] = defaultdict(W
 first capture that needed it. Torch has only so many streams, so two Models may be given the same."""
 
 _abandoned: list[torch.cuda.CUDAGraph] = []
-"""Torch's allocators go on pointing at a graph whose capture could not be ended. Each recording adds one at most."""
+"""Torch's allocators go on pointing at a graph whose capture could not be ended. A recording fails only once."""
 
 
 class GraphCache:
@@ -44,7 +45,7 @@ class GraphCache:
         self.captures = 0
         self._device = device
         self._most_bytes = most_bytes
-        self._bytes = self._refusals = 0
+        self.bytes_held = self._refusals = 0
         self._stream = self._new_stream()
 
     def _new_stream(self) -> torch.cuda.Stream:
@@ -53,14 +54,14 @@ class GraphCache:
 
     def admit(self, key: Hashable, make: Callable[[], Captured]) -> Captured | None:
         """Make and keep a graph, unless the cache is full."""
-        if len(self.entries) >= self.most_graphs or self._bytes >= self._most_bytes:
+        if len(self.entries) >= self.most_graphs or self.bytes_held >= self._most_bytes:
             self._refusals += 1
             if self._refusals < _PATIENCE * len(self.entries):
                 return None
             self.clear()
         before = torch.cuda.memory_reserved(self._device)
         made = self.entries[key] = make()
-        self._bytes += max(torch.cuda.memory_reserved(self._device) - before, made.input_bytes)
+        self.bytes_held += max(torch.cuda.memory_reserved(self._device) - before, made.input_bytes)
         self.captures += 1
         return made
 
@@ -74,8 +75,7 @@ class GraphCache:
         sibling = next(iter(siblings), None)
         graph, pool = torch.cuda.CUDAGraph(), sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self._stream):
-            # The other modes would fail a capture for what the garbage collector frees meanwhile.
-            graph.capture_begin(pool=pool, capture_error_mode="relaxed")
+            _begin(graph, pool)
             try:
                 result = work()
             finally:
@@ -87,18 +87,35 @@ class GraphCache:
         try:
             graph.capture_end()
         except RuntimeError:
-            # CUDA has ended the capture, but Torch stopped short of telling its allocator.
-            _abandoned.append(graph)
+            # CUDA has ended the capture, but Torch stopped short of telling its allocator and its random numbers.
+            # Those fail in the whole process until some capture ends well.
+            repair, self._stream = torch.cuda.CUDAGraph(), self._new_stream()
+            _abandoned.extend((graph, repair))
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
-            self._stream = self._new_stream()
+            with suppress(RuntimeError), torch.cuda.stream(self._stream):
+                _begin(repair, torch.cuda.graph_pool_handle())
+                torch.zeros(1, device=self._device)
+                repair.capture_end()
             raise
 
     def clear(self) -> None:
         self.entries.clear()
-        self._bytes = self._refusals = 0
+        self.bytes_held = self._refusals = 0
 
     def trim(self) -> None:
         with graph_lock:
             self.clear()
             torch.cuda.empty_cache()
+
+
+def _begin(graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE) -> None:
+    # The other modes would fail a capture for what the garbage collector frees meanwhile.
+    begin = partial(graph.capture_begin, pool=pool, capture_error_mode="relaxed")
+    try:
+        begin()
+    except RuntimeError:
+        # It writes to the random generator's state, which is an inference tensor if the process's first capture was
+        # made in that mode. Ours never are, so as not to set that trap for others.
+        with torch.inference_mode():
+            begin()

@@ -25,7 +25,11 @@ class ProductStep(Step):
         left, *others = (operand.view for operand in operands)
         # Each row of the result depends on one row of the left operand alone, so surplus rows do no harm.
         self.elastic = not dims.symbols_of((left.shape[1:], left.strides, left.offset, *others))
-        self.limits = (left.shape[0], *_surplus_both_ways(node, operands))
+        # Torch refuses a view that reaches past its tensor, so no more rows may be taken than the tensors hold.
+        rows, columns = dims.product(left.shape[:-1]), others[0].shape[-1]
+        reach = sum(((size - 1) * step for size, step in zip(left.shape, left.strides, strict=True)), left.offset + 1)
+        rooms = (node.inputs[operands[0].input].type.size - reach, rows * columns - self._type.size)
+        self.limits = (rows, *(dims.minimum(room, 0) for room in rooms))
 
     def bind(self, sizes: Sizes) -> Call:
         result = Buffer.of(self._type, self._written, sizes)
@@ -42,11 +46,6 @@ class ProductStep(Step):
             return (matmul(*operands).contiguous().as_strided(result.shape, result.strides),)
 
         return call
-
-
-def _surplus_both_ways(node: Node, operands: Sequence[loops.Window]) -> tuple[Dim, Dim]:
-    surplus = dims.product((*operands[0].view.shape[:-1], operands[1].view.shape[-1])) - node.output.type.size
-    return surplus, -surplus
 
 
 def product_step(queue: Queue, node: Node, nests: Sequence[LoopNest]) -> ProductStep | Declined:

@@ -94,7 +94,8 @@ class ReplayedSequence(Kernel):
             self._layouts.update(zip((*node.inputs, *node.outputs), (*read, *written), strict=True))
         self._symbols = tuple(dims.symbols_of(node for node, _ in recording.steps))
         self._token = object()
-        self._seen: set[tuple[object, ...]] = set()
+        self._fits: dict[tuple[object, ...], bool] = {}
+        """The keys that have come up, and whether there may be memory enough to capture them."""
         self._resident: dict[int, Place | None] = {
             index: None for index, value in enumerate(self._inputs) if dims.is_static(value.shape)
         }
@@ -112,7 +113,8 @@ class ReplayedSequence(Kernel):
         else:
             count = sum(key[0] is self._token for key in list(self._graphs.entries))
             state = f"{count} captured, each for {'a range of shapes' if self._sequence.elastic else 'one shape'}"
-        return "; ".join(filter(None, (state, self._remark)))
+        lacking = "" if all(list(self._fits.values())) else "a capture failed for lack of memory"
+        return "; ".join(filter(None, (state, lacking, self._remark)))
 
     def resize(self, sizes: Sizes) -> Launch:
         capacity = self._capacity(sizes)
@@ -154,19 +156,21 @@ class ReplayedSequence(Kernel):
         self._graphs.entries.pop(plan.key, None)
         places = {index: _place_of(inputs[index]) for index in self._resident}
         self._resident = {index: place for index, place in places.items() if self._resident[index] in (None, place)}
-        if plan.key not in self._seen:
-            if len(self._seen) >= _MOST_REMEMBERED:
-                self._seen.clear()
-            self._seen.add(plan.key)
+        if plan.key not in self._fits:
+            if len(self._fits) >= _MOST_REMEMBERED:
+                self._fits.clear()
+            self._fits[plan.key] = True
             return None
         try:
-            return self._graphs.admit(plan.key, partial(self._capture, plan, inputs))
+            return self._graphs.admit(plan.key, partial(self._capture, plan, inputs)) if self._fits[plan.key] else None
+        except torch.OutOfMemoryError:
+            self._fits[plan.key] = False
+            self._graphs.clear()
         except Exception as error:
             # If the fault is not the capture's own, the uncaptured launch meets it again and reports it.
-            self._obstacle = f"a capture failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            if isinstance(error, torch.OutOfMemoryError):
-                self._graphs.clear()
-            return None
+            headline = str(error).partition("\n")[0]
+            self._obstacle = f"a capture failed with {type(error).__name__}: {headline}"
+        return None
 
     def _capture(self, plan: _Plan, inputs: Arrays) -> Captured:
         queue, call = self._queue, self._sequence.bind(plan.capacity)

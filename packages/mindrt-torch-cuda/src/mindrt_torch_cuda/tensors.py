@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -24,8 +25,11 @@ def from_numpy(array: Array) -> Tensor:
         array = array.copy()
     if array.dtype == dtypes.BFLOAT16:
         return from_numpy(array.view(dtypes.INT16)).view(torch.bfloat16)
-    # `torch.from_numpy` warns of a read-only array, such as a weight. DLPack does not, and no kernel writes to one.
-    return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)
+    if not array.flags.writeable:
+        # Torch has no read-only tensors, and warns of a read-only array such as a weight. No kernel writes to one.
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
 
 
 def to_numpy(tensor: Tensor) -> Array:

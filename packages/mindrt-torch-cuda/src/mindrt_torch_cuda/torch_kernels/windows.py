@@ -25,7 +25,7 @@ def _convolve(
         *(x.to(dtype), weight.to(dtype), None, strides, padding, dilations, transposed, [0] * len(strides), groups),
         benchmark=False,
         deterministic=False,
-        cudnn_enabled=True,
+        cudnn_enabled=torch.backends.cudnn.enabled,
         allow_tf32=False,
     ).to(x.dtype)
 

@@ -1,8 +1,8 @@
 """Compiles sources for a GPU. Triton keeps the results in its own cache on disk."""
 
 import os
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 
 import torch
 import triton
@@ -25,7 +25,6 @@ _OPTIONS = {
 }
 # Triton's passes and the assembler run without the GIL.
 _workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "mindrt-triton")
-_starting = threading.Lock()
 
 
 def _pointer_to(dtype: DType) -> str:
@@ -45,20 +44,29 @@ def compile_source(source: Source, capability: int) -> CompiledKernel:
     return triton.compile(ASTSource(parsed, signature, attrs=aligned), target=target, options=options)
 
 
+@cache
+def _start_up(capability: int) -> Future[object]:
+    """Triton's first use takes a second or two, which can pass while the model is read.
+
+    It builds its bridge to the driver then, so without a C compiler this fails, and with it each kernel.
+    """
+    _workers.submit(compile_source, Source("    pass\n", ()), capability)
+    return _workers.submit(lambda: triton.runtime.driver.active)
+
+
 class GpuCompiler(Programs):
     """Compiles several sources at once, and loads each onto the GPU."""
 
     def __init__(self, device: torch.device, capability: int) -> None:
         super().__init__()
         self._device, self._capability = device, capability
+        _start_up(capability)
 
     def _start(self, source: Source) -> Future[Program]:
         return _workers.submit(self._build, source)
 
     def _build(self, source: Source) -> Program:
-        with _starting:
-            # On first use this builds Triton's bridge to the driver, and so fails early where there is no C compiler.
-            _ = triton.runtime.driver.active
+        _start_up(self._capability).result()
         compiled = compile_source(source, self._capability)
         with torch.cuda.device(self._device):
             # A launch of no programs loads the kernel and tries the launcher, while a failure can still be got round.
