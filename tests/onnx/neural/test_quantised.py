@@ -140,7 +140,7 @@ def test_onnxruntimes_own_operators(kind, inputs, settings):
 
 
 FORMATS = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17}
-FORMATS |= {"q4_k": 144, "q5_k": 176, "q6_k": 210}
+FORMATS |= {"q2_k": 84, "q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210}
 
 
 @pytest.mark.parametrize(("name", "size"), FORMATS.items())

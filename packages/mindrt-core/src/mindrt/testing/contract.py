@@ -32,7 +32,7 @@ _RUNS = 24
 def _shuffled(sample: Sample, turn: int) -> Sample:
     """Other feeds of the same shapes. Rolling the elements keeps indices in range, and distinct where they were."""
     inputs = (
-        x if index in sample.constants else np.roll(x, turn, 0) if x.ndim else x
+        x if index in sample.constants else np.roll(x, turn, range(x.ndim)) if x.ndim else x
         for index, x in enumerate(sample.inputs)
     )
     return replace(sample, inputs=tuple(inputs))

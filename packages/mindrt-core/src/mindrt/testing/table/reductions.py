@@ -62,6 +62,19 @@ def _sorted(x: Array, *, axis: int, descending: bool) -> tuple[Array, Array]:
     return np.take_along_axis(x, order, axis), order
 
 
+def _tops(draw: Draw) -> Iterator[Sample]:
+    for order in _orders(draw):
+        if not order.error:
+            yield sample(*order.inputs, **order.attributes, count=min(2, *order.inputs[0].shape))
+    for descending in (False, True):
+        yield sample(draw(100, 2), axis=0, count=5, descending=descending)
+    yield sample(draw(3), axis=0, count=4, descending=True).refused("cannot take 4 elements")
+
+
+def _top(x: Array, *, axis: int, count: int, descending: bool) -> tuple[Array, ...]:
+    return tuple(result.take(np.arange(count), axis) for result in _sorted(x, axis=axis, descending=descending))
+
+
 def log_softmax(x: Array, *, axes: Axes) -> Array:
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axes, keepdims=True)))
@@ -103,6 +116,7 @@ CASES = (
     Case(op.cumulative_sum, NUMBERS, _lines, np.cumsum),
     Case(op.cumulative_product, NUMBERS, _lines, np.cumprod),
     Case(op.sort, NUMBERS, _orders, _sorted, exact=True),
+    Case(op.top_k, NUMBERS, _tops, _top, exact=True),
     Case(op.softmax, FLOATS, _rows, lambda x, *, axes: np.exp(log_softmax(x, axes=axes))),
     Case(op.log_softmax, FLOATS, _rows, log_softmax),
     Case(

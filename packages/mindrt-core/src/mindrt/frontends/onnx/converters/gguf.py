@@ -1,4 +1,4 @@
-"""DequantizePacked, for those of GGUF's formats that need no large codebook.
+"""DequantizePacked, for GGUF's common formats.
 
 Each decoder maps blocks of bytes, [blocks, bytes], to their float32 numbers.
 """
@@ -73,6 +73,21 @@ def _nested(blocks: Value, *, bits: int) -> Value:
     return op.subtract(op.dequantize(op.reshape(numbers, shape=(blocks.shape[0], 8, 32)), factors[0]), factors[1])
 
 
+def _two_bits(blocks: Value) -> Value:
+    """Sixteen groups, each with a scale and a minimum of 4 bits."""
+    numbers = op.reshape(_fields(blocks, 16, 64, 2, 32), shape=(blocks.shape[0], 16, 16))
+    parts = enumerate(op.split(_fields(blocks, 0, 16, 4, 16), 1, (16, 16)))
+    scales, minima = (op.expand_dims(op.dequantize(part, _half(blocks, 80 + 2 * index)), 2) for index, part in parts)
+    return op.subtract(op.dequantize(numbers, scales), minima)
+
+
+def _three_bits(blocks: Value) -> Value:
+    numbers = op.bitwise_or(_fields(blocks, 32, 64, 2, 32), op.shift_left(_fields(blocks, 0, 32, 1, 32), 2))
+    six_bits = _joined(_fields(blocks, 96, 8, 4, 8), _fields(blocks, 104, 4, 2, 4))
+    scales = op.expand_dims(op.dequantize(six_bits, _half(blocks, 108), constant(32)), 2)
+    return op.dequantize(op.reshape(numbers, shape=(blocks.shape[0], 16, 16)), scales, constant(4))
+
+
 def _six_bits(blocks: Value) -> Value:
     numbers = _joined(_fields(blocks, 0, 128, 4, 64), _fields(blocks, 128, 64, 2, 32))
     scales = op.expand_dims(op.multiply(_half(blocks, 208), _signed(blocks, 192, 16)), 2)
@@ -96,6 +111,8 @@ _FORMATS = {
         32, 18, lambda b: op.multiply(_half(b, 0), _looked_up(_NONLINEAR, _fields(b, 2, 16, 4, 16)))
     ),
     "gguf:mxfp4": _Format(32, 17, _microscaled),
+    "gguf:q2_k": _Format(256, 84, _two_bits),
+    "gguf:q3_k": _Format(256, 110, _three_bits),
     "gguf:q4_k": _Format(256, 144, partial(_nested, bits=4)),
     "gguf:q5_k": _Format(256, 176, partial(_nested, bits=5)),
     "gguf:q6_k": _Format(256, 210, _six_bits),
