@@ -16,6 +16,8 @@ REFERENCES = {
     "exp": (np.exp, 2),
     "log": (np.log, 3),
     "log1p": (np.log1p, 4),
+    "sin": (np.sin, 3),
+    "cos": (np.cos, 3),
     "tanh": (np.tanh, 6),
     "erf": (np.vectorize(math.erf), 8),
 }

@@ -67,6 +67,11 @@ def test_live_operands(function, left, right, tiles):
     check(function, f"float32{left}", f"float32{right}", sizes=DEEP, tiles=tiles, examples=40)
 
 
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_few_columns(columns):
+    check(lambda x: op.exp(op.matmul(x, weights("float32", 77, columns) / 9)), "float32[b, m, 77]", examples=12)
+
+
 def test_16_bit_operands():
     check(lambda a, b: op.matmul(a, op.matrix_transpose(b)), "float16[m, 70]", "float16[n, 70]")
 

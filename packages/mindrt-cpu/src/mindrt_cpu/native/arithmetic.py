@@ -97,7 +97,7 @@ def _gelu(x: Value, *, approximate: bool) -> Value:
 
 
 _IN_THE_C_LIBRARY = (
-    *(operators.sin, operators.cos, operators.tan, operators.asin, operators.acos, operators.atan, operators.atan2),
+    *(operators.tan, operators.asin, operators.acos, operators.atan, operators.atan2),
     *(operators.sinh, operators.cosh, operators.asinh, operators.acosh, operators.atanh, operators.expm1),
 )
 
@@ -113,6 +113,8 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.exp: elementary.exp,
     operators.log: elementary.log,
     operators.log1p: elementary.log1p,
+    operators.sin: elementary.sin,
+    operators.cos: elementary.cos,
     operators.erf: elementary.erf,
     operators.tanh: elementary.tanh,
     operators.sigmoid: elementary.sigmoid,

@@ -27,6 +27,7 @@ from mindrt_cpu.native.codegen import (
     Value,
     ceil_divide,
     clamp,
+    first_lanes,
     maximum,
     minimum,
     multiply_add,
@@ -210,7 +211,7 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class _Lanes:
-    """The queries of a chunk or a panel: `count` pairs of a query and one of a group's heads, from pair number `first`."""
+    """A chunk's or a panel's `count` pairs of a query and one of a group's heads, from pair number `first`."""
 
     k: KernelCode
     batch: Value
@@ -331,7 +332,7 @@ class ThinAttention:
         with k.blocks(0, count, lanes) as (key, present):
             mask = it.mask and it.mask.at(k, *position, first + key).load(lanes, k.stride(it.mask.strides[3]), present)
             score = it.masked((scores + key).load(lanes), mask)
-            score = select(k.lane_numbers(lanes, INT32) < present.to(INT32), score, -math.inf)
+            score = select(first_lanes(present, lanes), score, -math.inf)
             (scores + key).store(score)
             peak.set(maximum(peak, score))
         return peak.get().folded(maximum)

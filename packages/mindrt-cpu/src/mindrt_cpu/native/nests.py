@@ -6,11 +6,24 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 
 from mindrt.backend import Dim, LoopNest, dims, loops
 from mindrt.backend import operators as op
 from mindrt_cpu.native.arithmetic import REDUCTIONS
-from mindrt_cpu.native.codegen import FLOAT32, FLOAT64, Index, Type, Value, Variable, ceil_divide, maximum, minimum
+from mindrt_cpu.native.codegen import (
+    FLOAT32,
+    FLOAT64,
+    Index,
+    Type,
+    Value,
+    Variable,
+    ceil_divide,
+    maximum,
+    minimum,
+    select,
+)
+from mindrt_cpu.native.panels import copy_transposed
 from mindrt_cpu.native.program import KernelCode, unravel
 from mindrt_cpu.native.steps import Body, Point, element_of, needed_for
 
@@ -19,15 +32,24 @@ _CHUNK_ELEMENTS = 8192
 _WIDEST_VECTOR = 64
 _LONGEST_FLOAT32_SUM = 1 << 14
 """Rows that may be longer are summed in float64, since the rounding errors of a running sum grow with its length."""
+_WORTH_MASKING = 8
+"""Fewer steps are done faster element by element than on part of a vector."""
+_TURNED_ROWS, _TURNED_COLUMNS = 64, 128
+_MOST_TURNED = 4
 _WORTH_PARKING = 3
 """So many steps cost more than a store and a load."""
 
 
-def describe_loops(body: Body) -> Loops:
+def describe_loops(body: Body) -> Loops | TransposingLoops:
     """Choose the axis for the vectors, and move it to the end of the kept or the reduced axes."""
     nest = body.nest
     axes, kept = range(len(nest.extents)), len(nest.extents) - nest.reduced
     if not nest.reduced:
+        for across in axes[:-1]:
+            if min(map(dims.typical, (nest.extents[across], nest.extents[-1]))) >= 8 and _crossing_loads(nest, across):
+                return TransposingLoops(
+                    body.reordered(sorted(axes, key=lambda axis: (axis == kept - 1, axis == across)))
+                )
         return Loops(body, lanes_reduced=False)
 
     def merit(axis: int) -> tuple[bool, int, int]:
@@ -63,31 +85,11 @@ class Loops:
                 self._finish_row(row)
             else:
                 row.hoist(stored)
-                self._vectors(row, kept - 1, first_column, minimum(first_column + breadth, columns), self._finish_row)
+                _for_vectors(row, kept - 1, first_column, minimum(first_column + breadth, columns), self._finish_row)
 
         origin = Point(k, self.body)
         origin.hoist(stored)
         _for_rows(origin, extents[:row_axes], first_row, minimum(first_row + height, rows), visit)
-
-    def _widths(self, k: KernelCode, axis: int) -> tuple[int, ...]:
-        """The lanes of the main loop along an axis, and of the loop over what that leaves."""
-        nest, lanes = self.body.nest, k.target.lanes
-        extent = nest.extents[axis]
-        # A reduction keeps several vectors of totals, so that it does not wait for each sum in turn.
-        for width in (4 * lanes, 2 * lanes, lanes) if nest.reduced else (lanes,):
-            if extent % width == 0:
-                return (width,)
-        if dims.at_most(extent, 2 * lanes):
-            return (next(width for width in (4, 2, 1) if extent % width == 0),)
-        return (2 * lanes if nest.reduced else lanes, 1)
-
-    def _vectors(self, point: Point, axis: int, start: Index, stop: Value, visit: Callable[[Point], None]) -> None:
-        k = point.k
-        for width in self._widths(k, axis):
-            end = stop - ((stop - start) & (width - 1))
-            with k.loop(start, end, width) as first:
-                visit(point.across(axis, first, width))
-            start = end
 
     def _sweep(self, row: Point, wanted: Iterable[int], visit: Callable[[Point], None]) -> None:
         """Visit every element of a row."""
@@ -101,7 +103,7 @@ class Loops:
             if lane_axis is None:
                 visit(row)
             else:
-                self._vectors(row, lane_axis, 0, k.size(nest.extents[lane_axis]), visit)
+                _for_vectors(row, lane_axis, 0, k.size(nest.extents[lane_axis]), visit)
 
     def _finish_row(self, row: Point) -> None:
         nest = self.body.nest
@@ -115,7 +117,7 @@ class Loops:
     def _reduce(self, row: Point, reductions: dict[int, loops.Reduce], parking: _Parking) -> None:
         k, nest = row.k, self.body.nest
         length = dims.product(nest.extents[len(nest.extents) - nest.reduced :])
-        widths = self._widths(k, len(nest.extents) - 1) if self.lanes_reduced else (row.lanes,)
+        widths = _widths(k, nest, len(nest.extents) - 1) if self.lanes_reduced else (row.lanes,)
         totals = {number: _Total(k, step, length, widths) for number, step in reductions.items()}
         operands = [step.operand for step in reductions.values()]
         row.hoist(operands)
@@ -124,13 +126,83 @@ class Loops:
         def visit(point: Point) -> None:
             parking.fetch(point)
             for number, step in reductions.items():
-                totals[number].add(point.value(step.operand).broadcast(point.lanes))
+                totals[number].add(point.value(step.operand).broadcast(point.lanes), point.existing())
             parking.park(point, parked)
 
         self._sweep(row, operands, visit)
         parking.step = parked
         for number, total in totals.items():
             row.known[number] = total.result(across_lanes=self.lanes_reduced)
+
+
+@dataclass(frozen=True)
+class TransposingLoops:
+    """For a nest some of whose loads are dense along the last axis but one. They are turned round a block at a time."""
+
+    body: Body
+
+    def emit(self, k: KernelCode) -> None:
+        nest = self.body.nest
+        *outer, rows, columns = map(k.size, nest.extents)
+        across, pitch = len(outer), _TURNED_COLUMNS + 16
+        *position, row_block, column_block = k.split(
+            *outer, ceil_divide(rows, _TURNED_ROWS), ceil_divide(columns, _TURNED_COLUMNS)
+        )
+        top, left = row_block * _TURNED_ROWS, column_block * _TURNED_COLUMNS
+        height, breadth = minimum(rows - top, _TURNED_ROWS), minimum(columns - left, _TURNED_COLUMNS)
+        plane, turned = Point(k, self.body, dict(enumerate(position))), {}
+        for number, load in _crossing_loads(nest, across).items():
+            source = plane.at(across, top).at(across + 1, left).address(self.body.inputs[load.input], load.access)
+            turned[number] = k.scratch(source.element, _TURNED_ROWS * pitch)
+            copy_transposed(turned[number], pitch, source, k.stride(load.access.strides[-1]), height, breadth)
+
+        def visit(point: Point) -> None:
+            place = (point.position[across] - top) * pitch + (point.position[across + 1] - left)
+            point.known.update({number: (block + place).load(point.lanes) for number, block in turned.items()})
+            point.store(nest.stores)
+
+        with k.loop(top, top + height) as index:
+            row = plane.at(across, index)
+            row.hoist(store.step for store in nest.stores)
+            _for_vectors(row, across + 1, left, left + breadth, visit)
+
+
+def _crossing_loads(nest: LoopNest, axis: int) -> dict[int, loops.Load]:
+    """The loads that are dense along `axis` and scattered along the last one."""
+    loads = ((number, step) for number, step in enumerate(nest.steps) if isinstance(step, loops.Load))
+    crossing = (
+        (number, load)
+        for number, load in loads
+        if load.access.strides[axis] == 1 and load.access.strides[-1] not in (0, 1) and not load.access.indirect
+    )
+    return dict(islice(crossing, _MOST_TURNED))
+
+
+def _widths(k: KernelCode, nest: LoopNest, axis: int) -> tuple[int, ...]:
+    """The lanes of the main loop along an axis, and of each loop over what those before it leave."""
+    lanes, extent = k.target.lanes, nest.extents[axis]
+    # A reduction keeps several vectors of totals, so that it does not wait for each sum in turn.
+    if nest.reduced and extent % lanes == 0:
+        return next(((it,) for it in (4 * lanes, 2 * lanes) if extent % it == 0), (4 * lanes, lanes))
+    if nest.reduced and not dims.at_most(extent, 3):
+        return (lanes if dims.at_most(extent, lanes) else 2 * lanes,)
+    if extent % lanes == 0:
+        return (lanes,)
+    if dims.at_most(extent, lanes):
+        return (next(width for width in (4, 2, 1) if extent % width == 0),)
+    return (lanes,) if len(nest.steps) >= _WORTH_MASKING else (lanes, 1)
+
+
+def _for_vectors(point: Point, axis: int, start: Index, stop: Value, visit: Callable[[Point], None]) -> None:
+    k, nest = point.k, point.body.nest
+    for width in _widths(k, nest, axis):
+        end = stop - ((stop - start) & (width - 1))
+        with k.loop(start, end, width) as first:
+            visit(point.across(axis, first, width))
+        start = end
+    if nest.extents[axis] % width != 0:
+        with k.when(end < stop):
+            visit(point.across(axis, end, width, stop - end))
 
 
 def _for_rows(
@@ -176,9 +248,9 @@ class _Total:
             width: k.variable(k.constant(identity, self._type.times(width))) for width in widths
         }
 
-    def add(self, value: Value) -> None:
-        total = self._totals[value.type.lanes]
-        total.set(self._rule.combine(total.get(), value.to(self._type)))
+    def add(self, value: Value, existing: Value) -> None:
+        total, identity = self._totals[value.type.lanes], self._rule.identity(self._result)
+        total.set(self._rule.combine(total.get(), select(existing, value, identity).to(self._type)))
 
     def result(self, across_lanes: bool) -> Value:
         parts = [it.get().folded(self._rule.combine) if across_lanes else it.get() for it in self._totals.values()]

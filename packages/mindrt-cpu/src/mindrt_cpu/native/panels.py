@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mindrt_cpu.native.codegen import FLOAT32, INT64, Code, Index, Pointer, Type, Value, minimum
+from mindrt_cpu.native.codegen import FLOAT32, INT64, Code, Index, Pointer, Type, Value, is_number, minimum, select
 from mindrt_cpu.native.tile import Rows
 
 _GATHERED_DEPTHS = 32
@@ -15,10 +15,37 @@ _GATHERED_DEPTHS = 32
 def copy_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
     """`source` as dense float32 rows, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
     k = staged.code
+    if is_number(source.row_stride, 1) and not is_number(source.depth_stride, 1):
+        copy_transposed(staged, pitch, source.start, source.depth_stride, rows, length)
+        return Rows(staged, pitch)
     with k.loop(0, rows) as row, k.blocks(0, length, k.target.lanes) as (first, count):
         element = source.after(row).start + first * source.depth_stride
         (staged + row * pitch + first).store(element.load(k.target.lanes, source.depth_stride, count))
     return Rows(staged, pitch)
+
+
+def copy_transposed(target: Pointer, pitch: Index, source: Pointer, stride: Index, rows: Index, columns: Index) -> None:
+    """`target[row * pitch + column] = source[column * stride + row]`."""
+    target.code.call(_CopyTransposed(target.element, source.element), target, pitch, source, stride, rows, columns)
+
+
+@dataclass(frozen=True)
+class _CopyTransposed:
+    target: Type
+    source: Type
+
+    def emit(self, k: Code) -> None:
+        target_address, pitch, source_address, stride, rows, columns = k.parameters(6)
+        target, source = k.pointer(target_address, self.target), k.pointer(source_address, self.source)
+        lanes = min(k.target.lanes, 8)
+        whole_rows, whole_columns = rows & -4, columns & -lanes
+        with k.loop(0, whole_columns, lanes) as first:
+            starts = [(source + (first + lane) * stride).pinned() for lane in range(lanes)]
+            with k.loop(0, whole_rows, 4) as row:
+                for offset, vector in enumerate(transpose_fours([(it + row).load(4) for it in starts])):
+                    (target + (row + offset) * pitch + first).store(vector.to(self.target.computed))
+        with k.loop(0, rows) as row, k.loop(select(row < whole_rows, whole_columns, 0), columns) as column:
+            target[row * pitch + column] = source[column * stride + row].to(self.target.computed)
 
 
 def gather_panel(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from mindrt.backend import Dim, dims, dtypes
@@ -268,8 +268,25 @@ def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Des
     return [thin] if dims.at_most(rows, most_thin_rows) else [thin, tiled]
 
 
+def _turned(site: Site) -> ThinProduct | None:
+    """A product of one or two columns, which would leave a tile almost empty, as its thin transpose."""
+    (left, right), (*batch, rows, columns) = site.operands, site.shape
+    order, depth = (*range(len(batch)), len(batch) + 1, len(batch)), left.shape[-1]
+    new_left, new_right = (replace(it.view, strides=tuple(it.strides[axis] for axis in order)) for it in (right, left))
+    if FloatRows(new_left).is_copied and not dims.at_most(depth, _LONGEST_STAGED_ROW):
+        return None
+    return ThinProduct((*batch, columns, rows), depth, FloatRows(new_left), Strided(new_right), site.epilogue(order), 2)
+
+
 def _describe(site: Site) -> list[Description]:
     left, right = site.operands
+    if (
+        dims.at_most(site.shape[-1], 2)
+        and dims.typical(left.shape[-1]) >= 32
+        and left.strides[-1] == 1
+        and (turned := _turned(site))
+    ):
+        return [turned]
     if not right.is_constant:
         return thin_or_tiled(site, Strided(right.view), most_thin_rows=2 if 1 in right.strides[-2:] else 0)
     packed = Packed(right.packed())

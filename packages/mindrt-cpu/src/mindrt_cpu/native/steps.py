@@ -11,7 +11,19 @@ import numpy as np
 from mindrt.backend import DType, LoopNest, dtypes, loops
 from mindrt.backend import operators as op
 from mindrt_cpu.native.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
-from mindrt_cpu.native.codegen import INT64, TYPES, UINT64, Index, Pointer, Type, Value, select, vector_of
+from mindrt_cpu.native.codegen import (
+    BOOL,
+    INT64,
+    TYPES,
+    UINT64,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    first_lanes,
+    select,
+    vector_of,
+)
 from mindrt_cpu.native.program import Held, KernelCode, Memory
 
 
@@ -167,7 +179,7 @@ class Point:
         memory, access = self.body.inputs[load.input], load.access
         if any(self.known[step].type.lanes > 1 for step, _ in access.indirect):
             places = self._count(access)
-            places = select(self._existing(), places, places.lane(0))
+            places = select(self.existing(), places, places.lane(0))
             return vector_of([self.k.memory(memory)[places.lane(lane)] for lane in range(self.lanes)])
         source = self.address(memory, access)
         for step, stride in access.indirect:
@@ -176,15 +188,15 @@ class Point:
             return source.load()
         return source.load(self.lanes, self._lane_stride(access), self.count)
 
-    def _existing(self) -> Value:
-        return self.k.lane_numbers(self.lanes) < (self.lanes if self.count is None else self.count)
+    def existing(self) -> Value:
+        return self.k.constant(True, BOOL) if self.count is None else first_lanes(self.count, self.lanes)
 
     def _checked(self, site: int, index: Value, size: Value) -> Value:
         k, lanes = self.k, index.type.lanes
         wrapped = select(index < 0, index + size, index)
         outside = wrapped.to(UINT64) >= size.to(UINT64)
         if lanes > 1:
-            outside &= self._existing()
+            outside &= self.existing()
         with k.when(outside.any(), likely=False):
             culprit = index.lane(0)
             for lane in reversed(range(lanes)):

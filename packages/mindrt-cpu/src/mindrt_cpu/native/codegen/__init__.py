@@ -8,7 +8,7 @@ with k.loop(0, depth) as i:
 """
 
 from mindrt_cpu.native.codegen.code import Code, Routine
-from mindrt_cpu.native.codegen.pointers import CACHE_LINE, Pointer, is_number
+from mindrt_cpu.native.codegen.pointers import CACHE_LINE, Pointer, first_lanes, is_number
 from mindrt_cpu.native.codegen.types import (
     BFLOAT16,
     BOOL,
@@ -46,6 +46,6 @@ from mindrt_cpu.native.codegen.values import (
 __all__ = [
     "BFLOAT16", "BOOL", "CACHE_LINE", "FLOAT16", "FLOAT32", "FLOAT64", "INT8", "INT16", "INT32", "INT64", "TYPES",
     "UINT8", "UINT16", "UINT32", "UINT64", "Code", "Index", "Kind", "Operand", "Pointer", "Routine", "Type", "Value",
-    "Variable", "alike", "ceil_divide", "clamp", "intrinsic", "is_number", "maximum", "minimum", "multiply_add",
-    "select", "vector_of",
+    "Variable", "alike", "ceil_divide", "clamp", "first_lanes", "intrinsic", "is_number", "maximum", "minimum",
+    "multiply_add", "select", "vector_of",
 ]  # fmt: skip

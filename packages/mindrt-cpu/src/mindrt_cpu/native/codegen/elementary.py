@@ -8,17 +8,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from mindrt_cpu.native.codegen.types import FLOAT32, INT32
+from mindrt_cpu.native.codegen.types import FLOAT32, FLOAT64, INT32
 from mindrt_cpu.native.codegen.values import Value, alike, clamp, maximum, multiply_add, select
 
-# log(2) in two parts. The first has few bits, so that its product with an exponent is exact.
+# log(2) and pi in two parts. The first has few bits, so that its product with a count is exact.
 _LOG2_HIGH = 0.693359375
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
+_PI_HIGH = round(math.pi * 2**31) / 2**31
+_PI_LOW = math.pi - _PI_HIGH + 1.2246467991473532e-16  # the last term is what math.pi lacks
+_LARGEST_ANGLE = 2.0**17
 # Adding this rounds a small float32 to an integer, which is then in the sum's low bits.
 _ROUNDER = 1.5 * 2**23
 
 _EXP = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873597, 0.00138145594)
 _ROUGH_EXP = (1.0, 0.999999708, 0.499991496, 0.166676362, 0.04189793, 0.00829031472)
+_SIN = (-0.166666594, 0.00833306294, -0.000198093447, 2.60517766e-06)
 _ERF_NUMERATOR = (1.12837915, 0.19040656, 0.052748739, 0.00376562169, 0.000284882954, 2.05008826e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076161, 0.114109153, 0.0149692263, 0.00116253687, 3.80917369e-05)
 _TANH_NUMERATOR = (1.0, 0.133797216, 0.00349403874, 2.05835447e-05, 1.33191499e-08)
@@ -95,6 +99,30 @@ def sigmoid(x: Value) -> Value:
     # One power of two will do. At the bound it is infinite, and only results below 1e-38 become 0 too soon.
     mantissa, exponent = _split_exp(clamp(-x, -80.0, 89.0))
     return 1 / multiply_add(mantissa, _power_of_two(exponent), 1)
+
+
+def sin(x: Value) -> Value:
+    return _sinusoid(x, "sin", 0)
+
+
+def cos(x: Value) -> Value:
+    return _sinusoid(x, "cos", 0.5)
+
+
+def _sinusoid(x: Value, name: str, phase: float) -> Value:
+    """`sin(x + phase * pi)`. Whole half turns are taken off in float64, and huge angles are left to the library."""
+    if x.type.scalar != FLOAT32:
+        return from_library(name, x)
+    k, wide = x.code, x.to(FLOAT64)
+    rounded = multiply_add(x, 1 / math.pi, phase) + _ROUNDER
+    half_turns = (rounded - _ROUNDER).to(FLOAT64) - phase
+    rest = multiply_add(half_turns, -_PI_LOW, multiply_add(half_turns, -_PI_HIGH, wide)).to(FLOAT32)
+    square = rest * rest
+    magnitude = rest * multiply_add(square, _polynomial(square, _SIN), 1)
+    result = k.variable((magnitude.view(INT32) ^ (rounded.view(INT32) << 31)).view(FLOAT32))
+    with k.when((abs(x) > _LARGEST_ANGLE).any(), likely=False):
+        result.set(select(abs(x) > _LARGEST_ANGLE, from_library(name, x), result))
+    return result.get()
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

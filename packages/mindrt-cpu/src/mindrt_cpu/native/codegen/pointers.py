@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mindrt_cpu.native.codegen.storage import decode, encode
-from mindrt_cpu.native.codegen.types import BOOL, INT64, Type
+from mindrt_cpu.native.codegen.types import BOOL, INT32, INT64, Type
 from mindrt_cpu.native.codegen.values import Index, Operand, Value, vector_of
 
 if TYPE_CHECKING:
@@ -55,6 +55,10 @@ class Pointer:
         if count is None and isinstance(stride, int):
             whole = bits._read(lanes) if stride == 1 else vector_of([bits[lane * stride] for lane in range(lanes)])
             return decode(whole, self.element)
+        if count is not None and is_number(stride, 1) and bits._can_mask:
+            type = bits.element.times(lanes)
+            operands = f"ptr align 1 {self.name}, {first_lanes(count, lanes)}, {type} zeroinitializer"
+            return decode(k.value(type, f"call {type} @llvm.masked.load({operands})"), self.element)
         result = k.variable(k.constant(0, bits.element.times(lanes)))
         with k.when(self._is_dense(lanes, stride, count), likely=True):
             result.set(bits._read(lanes))
@@ -79,6 +83,9 @@ class Pointer:
         with k.when(self._is_dense(lanes, stride, count), likely=True):
             bits._write(value)
         with k.otherwise():
+            if count is not None and is_number(stride, 1) and bits._can_mask:
+                k.do(f"call void @llvm.masked.store({value}, ptr align 1 {self.name}, {first_lanes(count, lanes)})")
+                return
             staged = k.stack(bits.element, lanes)
             staged._write(value)
             with k.loop(0, lanes if count is None else count) as lane:
@@ -87,6 +94,10 @@ class Pointer:
     def prefetch(self, level: int = 1) -> None:
         """Ask for this line in the cache of that level. Any address will do: a prefetch cannot fault."""
         self.code.do(f"call void @llvm.prefetch({self}, i32 0, i32 {4 - level}, i32 1)")
+
+    @property
+    def _can_mask(self) -> bool:
+        return self.element.bits >= 32 and "+avx2" in self.code.target.features
 
     def _is_dense(self, lanes: int, stride: Index, count: Value | None) -> Value:
         adjacent = self.code.index(stride).equals(1)
@@ -115,6 +126,11 @@ class Pointer:
         k = self.code
         outcome = k.assign(f"cmpxchg {self}, {k.index(expected)}, {k.index(value)} seq_cst seq_cst")
         return k.value(BOOL, f"extractvalue {{i64, i1}} {outcome}, 1")
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A vector of bools of which the first `count` are true."""
+    return count.code.lane_numbers(lanes, INT32) < count.to(INT32)
 
 
 def is_number(index: Index, number: int) -> bool:
