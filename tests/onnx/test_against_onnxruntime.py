@@ -129,6 +129,7 @@ def reductions():
     yield case("TopK", 7, x, k=2, axis=1, outputs=2)
     for largest, k in product((0, 1), (0, 1, 6)):
         yield case("TopK", 11, ties, longs(k), largest=largest, outputs=2)
+        yield case("TopK", 11, normal(2, 50, 3), longs(k), axis=1, largest=largest, outputs=2)
     yield case("TopK", 11, longs(INT64_MIN, 0, INT64_MAX, INT64_MIN), longs(4), outputs=2)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mindrt.ir import Array, Dim, DType, Fusion, Operator, Value, ValueType, dims, dtypes, operator, require
 from mindrt.operators.elementwise import cast, divide, widened
-from mindrt.operators.movement import scalar_of
+from mindrt.operators.movement import narrow, scalar_of
 from mindrt.operators.rules import common_dtype, require_axes, with_size
 
 
@@ -63,3 +63,18 @@ def sort(x: Value, *, axis: int, descending: bool = False) -> Sequence[ValueType
     """The sorted elements and their int64 positions. Equal elements keep their order, and NaN is the greatest."""
     require_axes(x, axis)
     return x.type, ValueType(dtypes.INT64, x.shape)
+
+
+@operator()
+def top_k(x: Value, *, axis: int, count: Dim, descending: bool = True) -> Sequence[ValueType]:
+    """The first `count` of what `sort` gives."""
+    require_axes(x, axis)
+    fits = dims.both(dims.less_equal(0, count), dims.less_equal(count, x.shape[axis]))
+    require(fits, "cannot take {} elements from axis {} of {}", count, axis, x.type)
+    shape = with_size(x.shape, axis, count)
+    return ValueType(x.dtype, shape), ValueType(dtypes.INT64, shape)
+
+
+@top_k.decomposes
+def _(x: Value, *, axis: int, count: Dim, descending: bool) -> Sequence[Value]:
+    return [narrow(result, axis, 0, count) for result in sort.many(x, axis=axis, descending=descending)]

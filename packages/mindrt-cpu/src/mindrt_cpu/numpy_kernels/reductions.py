@@ -59,3 +59,20 @@ def sort(x: Array, *, axis: int, descending: bool) -> tuple[Array, Array]:
     else:
         positions = x.argsort(axis, stable=True)
     return np.take_along_axis(x, positions, axis), positions.astype(np.int64, copy=False)
+
+
+@kernel(op.top_k, widen=True)
+def top_k(x: Array, *, axis: int, count: int, descending: bool) -> tuple[Array, Array]:
+    rows = np.moveaxis(x, axis, -1)
+    size, candidates = rows.shape[-1], None
+    if 0 < count < size // 2:
+        rank = size - count if descending else count - 1
+        last = np.partition(rows, rank)[..., rank, None]
+        inside = np.flatnonzero(~(rows < last if descending else rows > last))
+        # With a tie or a NaN at the boundary a row has too many, and only sorting all of it tells which come first.
+        if inside.size == last.size * count:
+            candidates = inside.reshape(*rows.shape[:-1], count) % size
+            rows = np.take_along_axis(rows, candidates, -1)
+    elements, order = (result[..., :count] for result in sort(rows, axis=x.ndim - 1, descending=descending))
+    positions = order if candidates is None else np.take_along_axis(candidates, order, -1)
+    return np.moveaxis(elements, -1, axis), np.moveaxis(positions, -1, axis)

@@ -152,10 +152,7 @@ def top_by_attribute(x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
 
 @converter("TopK", since=10)
 def top(x: Value, k: Value, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Value]:
-    axis, count = op.positive_axis(axis, x.rank), dim_of(k)
-    fits = dims.both(dims.less_equal(0, count), dims.less_equal(count, x.shape[axis]))
-    require(fits, "cannot take {} elements from axis {} of {}", count, axis, x.type)
-    return [op.narrow(result, axis, 0, count) for result in op.sort.many(x, axis=axis, descending=largest)]
+    return op.top_k.many(x, axis=op.positive_axis(axis, x.rank), count=dim_of(k), descending=largest)
 
 
 @converter("Unique")

@@ -49,8 +49,8 @@ def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
 
 
 def _is_from_data(size: Dim) -> bool:
-    """Whether a size was read from a tensor's contents, so that it may be anything."""
-    return any(symbol.bounds[0] < 0 for symbol in dims.symbols_of([size]))
+    """Whether a size comes from a tensor's contents unbounded, so that it may be 0 or -1 on purpose."""
+    return bounds_of(size)[0] <= -(2**31) and any(symbol.bounds[0] < 0 for symbol in dims.symbols_of([size]))
 
 
 def _copying_zero(x: Value, axis: int, size: Dim) -> Dim:
@@ -186,20 +186,22 @@ def _pad(x: Value, pads: Shape, fill: Value, axes: Sequence[int], mode: PadMode)
     for axis, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         before[axis], after[axis] = low, high
 
+    shape = tuple(low + size + high for low, size, high in zip(before, x.shape, after, strict=True))
+    lows, highs = (tuple(dims.maximum(amount, 0) for amount in side) for side in (before, after))
+    cuts = tuple(dims.maximum(-amount, 0) for amount in before)
+
     def widen(x: Value) -> Value:
-        lows, highs = (tuple(dims.maximum(amount, 0) for amount in side) for side in (before, after))
         return x if {*lows, *highs} <= {0} else op.pad(x, fill, before=lows, after=highs, mode=mode)
 
-    def cut(x: Value) -> Value:
-        for axis, (low, high) in enumerate(zip(before, after, strict=True)):
-            if min(bounds_of(low)[0], bounds_of(high)[0]) < 0:
-                start = dims.maximum(-low, 0)
-                size = x.shape[axis] - start - dims.maximum(-high, 0)
-                require(dims.less_equal(0, size), "the amounts {} cut off more than there is", pads)
-                x = op.narrow(x, axis, start, size)
-        return x
+    def cut(x: Value, sizes: Shape) -> Value:
+        for size in sizes:
+            require(dims.less_equal(0, size), "the amounts {} cut off more than there is", pads)
+        return op.strided_slice(x, starts=cuts, shape=sizes, steps=(1,) * x.rank)
 
-    return cut(widen(x)) if mode == "constant" else widen(cut(x))
+    if mode == "constant":
+        return cut(widen(x), shape)
+    kept = tuple(size - low - high for size, low, high in zip(shape, lows, highs, strict=True))
+    return op.reshape(widen(cut(x, kept)), shape=shape)
 
 
 @converter("CenterCropPad")

@@ -98,4 +98,4 @@ def sort(out: ValueType, x: Value, dim: int, descending: bool, *, stable: bool |
 
 @converter("topk")
 def top(out: ValueType, x: Value, count: Dim, dim: int, largest: bool, ordered: bool) -> list[Value]:
-    return [op.slice_axis(part, axis_of(x, dim), 0, count) for part in sort(out, x, dim, largest)]
+    return list(op.top_k.many(at_least_vector(x), axis=axis_of(x, dim), count=count, descending=largest))
