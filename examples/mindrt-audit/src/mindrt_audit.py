@@ -1,7 +1,7 @@
 """An example plugin: logs the range of chosen tensors, run by run, to the logger "mindrt_audit".
 
-An ONNX model chooses a tensor with an `Audit` node of the domain `example.audit`, and a pass adds one after every softmax.
-Install the package, or pass this module in `plugins=`.
+An ONNX model chooses a tensor with an `Audit` node of the domain `example.audit`, and a pass adds one after every
+softmax. Install the package, or pass this module in `plugins=`.
 """
 
 import logging

@@ -49,8 +49,8 @@ _HOST = 1
 
 def to_device(name: str, feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
     """An array must have the declared dtype already. Lists and scalars take it, where that changes no value's kind."""
-    if type(feed) is np.ndarray and feed.dtype is declared.dtype:
-        return DeviceTensor(device.upload(feed), feed.dtype, feed.shape, device)
+    if type(feed) is np.ndarray and declared.dtype is not None and feed.dtype is declared.dtype:
+        return DeviceTensor(device.upload(feed), declared.dtype, feed.shape, device)
     try:
         tensor = _convert(feed, declared, device)
     except InputError as error:

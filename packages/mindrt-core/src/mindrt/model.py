@@ -194,10 +194,10 @@ class Model:
         signature, variant = self._signature, _PLAIN
         if type(feeds) is not dict or feeds.keys() != signature.inputs.keys():
             variant = _Variant(overridden_by(feeds, signature))
-        if observers := check_observers(observers):
-            variant = variant._replace(unfused=self._runner.must_unfuse(observers))
+        if watching := check_observers(observers):
+            variant = variant._replace(unfused=self._runner.must_unfuse(watching))
         names = self._all_outputs if outputs is None else _check_outputs(outputs, signature)
-        return _Request(variant, feeds, names, observers, to_host)
+        return _Request(variant, feeds, names, watching, to_host)
 
     def _serve(self, request: _Request, context: OpContext) -> dict[str, Result]:
         def start() -> tuple[ActorSet, list[DeviceTensor]]:

@@ -75,6 +75,7 @@ class Runner:
         self.compiler = compiler
         self.pool = MemoryPool(compiler.options.memory_limit)
         self._devices = tuple(compiler.devices.values())
+        self._memory_errors: tuple[type[Exception], ...] = (MemoryError, *compiler.device.memory_errors)
         registry = compiler.registry
         self._hook = registry.hook if registry.watches_runs else None
         watchers = [plugin for plugin in compiler.options.plugins if isinstance(plugin, Observer)]
@@ -106,7 +107,7 @@ class Runner:
                 actors, inputs = start()
                 tensors = drive(actors, context, inputs)
             return self._hand_over(tensors, context, to_host)
-        except (MemoryError, *self.compiler.device.memory_errors) as error:
+        except self._memory_errors as error:
             raise OutOfMemoryError(f"there is no room for the run's inputs or results: {error}") from error
         finally:
             context.lease.close()

@@ -36,7 +36,7 @@ class Compiler:
         self.device = open_device(registry, options)
         self.host = open_host(registry, self.device)
         self.devices = {device.name: device for device in (self.device, self.host) if device}
-        self.folder: Folder | None = self.host and HostFolder(self.host)
+        self.folder: Folder | None = HostFolder(self.host) if self.host else None
         self.counters = Counters()
         self._selector = Selector(self.device, self.host, self.folder)
         self._pass_context = PassContext(options, self.device, self.folder, self._selector.on_device)

@@ -38,6 +38,7 @@ class Step:
         self.kernel = kernel
         self.info = info
         self.device = device
+        self._memory_errors: tuple[type[Exception], ...] = (MemoryError, *device.memory_errors)
         self._is_view = not kernel.fills and len(nodes) == 1 and nodes[0].operator.fusion is Fusion.VIEW
 
     @property
@@ -81,7 +82,7 @@ class Step:
                 DeviceTensor(array, type.dtype, type.shape, device, owner)  # type: ignore[arg-type]  # resolved
                 for array, type, owner in zip(buffers, plan.output_types, owners, strict=True)
             ]
-        except (MemoryError, *device.memory_errors) as error:
+        except self._memory_errors as error:
             total = sum(plan.output_sizes) + sum(plan.workspace_sizes)
             raise self._out_of_memory(total, plan.sizes, str(error) or "the device has too little left") from error
         except Exception as error:

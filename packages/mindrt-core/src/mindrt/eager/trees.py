@@ -32,6 +32,7 @@ def flatten(tree: object, is_leaf: Callable[[object], bool]) -> tuple[list[objec
 
 
 def _visit(part: object, is_leaf: Callable[[object], bool], leaves: list[object]) -> Structure:
+    kind: type
     names: tuple[object, ...] = ()
     children: Iterable[object]
     if isinstance(part, tuple | list):

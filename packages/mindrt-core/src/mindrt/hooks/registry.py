@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib import import_module, metadata
 from typing import Protocol, TypeVar
 
@@ -71,6 +71,19 @@ def installed() -> tuple[Sequence[object], Mapping[str, str]]:
     return working, broken
 
 
+def _manager_with(*plugins: object) -> pluggy.PluginManager:
+    manager = _new_manager()
+    for plugin in (import_module(_BUILT_IN), *plugins):
+        if not manager.is_registered(plugin):
+            manager.register(plugin, str(id(plugin)))
+    manager.check_pending()
+    return manager
+
+
+# Registering takes longer than all the rest of loading a small graph.
+_shared_manager_with = lru_cache(1)(_manager_with)
+
+
 class Registry:
     """One Model's view of the plugins: the built-in ones, the installed ones, then its own."""
 
@@ -79,12 +92,7 @@ class Registry:
         for plugin in own:
             if fault := _fault_of(plugin):
                 raise InputError(f"the plugin {plugin!r} cannot be used: {fault}.")
-        self._manager = _new_manager()
-        for plugin in (import_module(_BUILT_IN), *working, *own):
-            if not self._manager.is_registered(plugin):
-                self._manager.register(plugin, str(id(plugin)))
-        self._manager.check_pending()
-        self.hook = hook = self._manager.hook
+        self.hook = hook = (_manager_with(*working, *own) if own else _shared_manager_with(*working)).hook
         run_hooks = (hook.mindrt_run_started, hook.mindrt_kernel_callbacks, hook.mindrt_run_finished)
         self.watches_runs = any(caller.get_hookimpls() for caller in run_hooks)
 

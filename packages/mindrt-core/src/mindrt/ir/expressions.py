@@ -248,7 +248,8 @@ def _multiply(left: Terms, right: Terms) -> Terms:
 def _divide_exactly(dividend: Terms, divisor: Terms) -> Terms | None:
     """Long division of polynomials, or None where it leaves a remainder."""
     lead = max(divisor, key=_rank)
-    quotient, rest = {}, Counter(dividend)
+    quotient: Terms = {}
+    rest = Counter(dividend)
     while rest:
         top = max(rest, key=_rank)
         if rest[top] % divisor[lead] or Counter(lead) - Counter(top) or len(quotient) > _MOST_TERMS:

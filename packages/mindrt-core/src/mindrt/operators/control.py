@@ -86,6 +86,9 @@ class Result:
     dtype: dtypes.DType
     shape: tuple[Dim | None, ...]
 
+    def type(self) -> ValueType:
+        return ValueType(self.dtype, tuple(new_size("size") if size is None else size for size in self.shape))
+
 
 @dataclass(frozen=True)
 class Results:
@@ -94,16 +97,14 @@ class Results:
     each: tuple[Result | None, ...]
 
     def types(self) -> list[ValueType | None]:
-        return [
-            result
-            and ValueType(result.dtype, tuple(new_size("size") if size is None else size for size in result.shape))
-            for result in self.each
-        ]
+        return [None if result is None else result.type() for result in self.each]
 
 
 def _seen_outside(body: Graph, type: ValueType | None) -> Result | None:
+    if type is None:
+        return None
     inner = body.defines.union(*(node.defines for node in body.nodes))
-    return type and Result(type.dtype, tuple(None if dims.symbols_of([size]) & inner else size for size in type.shape))
+    return Result(type.dtype, tuple(None if dims.symbols_of([size]) & inner else size for size in type.shape))
 
 
 def _join(a: Result | None, b: Result | None) -> Result | None:
@@ -176,7 +177,7 @@ def loop(limit: Value, condition: Value, initial: Sequence[Value], step: Body) -
     if limit.known_type:
         require(limit.dtype in dtypes.INTEGERS, "the trip count must be an integer, not {}", limit.type)
         require(dims.equal(limit.type.size, 1), "the trip count must have one element, not {}", limit.type)
-    assumed = [value.known_type and Result(value.dtype, value.shape) for value in initial]
+    assumed = [Result(value.dtype, value.shape) if value.known_type else None for value in initial]
     while True:
         with Builder(parent=current()) as builder:
             trip, going = builder.input(ValueType(dtypes.INT64, ())), builder.input(ValueType(dtypes.BOOL, ()))

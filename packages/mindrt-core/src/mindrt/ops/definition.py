@@ -80,7 +80,7 @@ def _call(definition: Definition, structure: Structure, leaves: Sequence[object]
     return definition(*arguments, **keywords)
 
 
-def _spell(part: object, operands: list[Tensor]) -> Hashable:
+def _spell(part: object, operands: list[Tensor]) -> object:
     """An argument as part of a key. Its arrays are added to `operands`, in the order of `flatten`."""
     kind = type(part)
     if isinstance(part, Tensor) and kind is Tensor:

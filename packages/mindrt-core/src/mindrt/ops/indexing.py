@@ -55,7 +55,9 @@ def _subscript(x: Value, index: object) -> Value:
     require(used <= x.rank, "{} has too few axes for {} indices", x.type, used)
     require(sum(part is ... for part in parts) <= 1, "an index can have only one ellipsis")
     gathers = any(isinstance(part, Value) for part in parts)
-    axis, gathered, places = 0, {}, []
+    axis = 0
+    gathered: dict[int, Value] = {}
+    places: list[int] = []
     for place, part in enumerate(parts):
         if part is ...:
             axis += x.rank - used

@@ -194,7 +194,8 @@ def unique_inverse(x: Operand, /) -> UniqueInverse:
 
 @array_function
 def matmul(x1: Operand, x2: Operand, /) -> Value:
-    return op.dot(*promoted(x1, x2))
+    a, b = promoted(x1, x2)
+    return op.dot(a, b)
 
 
 @array_function

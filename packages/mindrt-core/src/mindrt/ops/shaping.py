@@ -101,7 +101,7 @@ def _triangle(name: str, side: int) -> ArrayFunction:
     def definition(x: Operand, /, k: object = 0) -> Value:
         value = lifted(x)
         require(value.rank >= 2, "expected a matrix, not {}", value.type)
-        return op.where(op.less(op.multiply(_diagonals(*value.shape[-2:], k), side), 0), 0, value)
+        return op.where(op.less(op.multiply(_diagonals(value.shape[-2], value.shape[-1], k), side), 0), 0, value)
 
     return array_function(definition, name)
 
