@@ -5,9 +5,11 @@ Weights stay within 7 bits: on AVX2, onnxruntime's products of uint8 by int8 sat
 
 import numpy as np
 import pytest
+from onnx.helper import make_attribute
 from onnx.reference import ReferenceEvaluator
 
-from tests.onnx.neural.peer import MICROSOFT, agree, fixed, integers, normal, run, single
+import mindrt
+from tests.onnx.neural.peer import MICROSOFT, agree, fixed, integers, normal, run, run_peer, single
 
 
 def scale(value=0.05):
@@ -137,6 +139,32 @@ def test_block_products_in_shuffled_order():
 )
 def test_onnxruntimes_own_operators(kind, inputs, settings):
     agree(kind, inputs, domain=MICROSOFT, **settings)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_softmax_follows_the_opset_that_it_replaced(opset):
+    model, feeds = single(
+        "QLinearSoftmax", [*quantised(2, 3, 4), scale(1 / 256), fixed(0, np.uint8)], domain=MICROSOFT, axis=1
+    )
+    model.graph.node[0].attribute.append(make_attribute("opset", opset))
+    # onnxruntime reads its exponentials from a table, which can move a result by one step.
+    np.testing.assert_allclose(mindrt.load(model).run(feeds)["out0"].astype(int), run_peer(model, feeds)[0], atol=1)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 24)], ids=["whole", "columns"])
+def test_quantised_lstm(shape):
+    parameters = [fixed(np.abs(normal(*shape)) / 200 + 0.001), fixed(np.zeros(shape), np.int8)]
+    inputs = [normal(4, 3, 5), weights(2, 5, 24), weights(2, 6, 24), fixed(normal(2, 48)), *[None] * 4, *parameters * 2]
+    # The difference is onnxruntime's rounding of inputs and states to 8 bits.
+    agree(
+        "DynamicQuantizeLSTM",
+        inputs,
+        domain=MICROSOFT,
+        hidden_size=6,
+        direction="bidirectional",
+        outputs=3,
+        tolerance=0.02,
+    )
 
 
 FORMATS = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17}

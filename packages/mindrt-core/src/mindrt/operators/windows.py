@@ -151,10 +151,15 @@ def unfold(x: Value, window: Shape, fill: float = 0, **geometry: Unpack[Geometry
     return reshape(ordered, shape=(*x.shape[:2], dims.product(window), *counts))
 
 
+def tap_positions(space: Shape, window: Shape, **geometry: Unpack[Geometry]) -> Value:
+    """The row-major position in `space` under each tap of each window, as [taps, *counts]. Padding is -1."""
+    positions = reshape(iota(size=dims.product(space)), shape=(1, 1, *space))
+    return squeeze(unfold(positions, window, -1, **geometry), 0, 1)
+
+
 def max_pool_positions(x: Value, window: Steps, **geometry: Unpack[Geometry]) -> Value:
     """Where the first greatest element of each window is, as a row-major position among the spatial axes."""
-    space = x.shape[2:]
-    places = unfold(reshape(iota(size=dims.product(space)), shape=(1, 1, *space)), window, -1, **geometry)
+    places = tap_positions(x.shape[2:], window, **geometry)
     windows = unfold(x, window, dtypes.lowest(x.dtype), **geometry)
     # Padding ties with elements that hold the lowest value, and must not win.
     is_best = logical_or(equal(windows, reduce_max(windows, axes=(2,))), is_nan(windows))

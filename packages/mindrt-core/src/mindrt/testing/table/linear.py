@@ -149,8 +149,15 @@ def _integer_products(draw: Draw) -> Iterator[Sample]:
 
 
 def _integer_convolutions(draw: Draw) -> Iterator[Sample]:
-    shapes = (draw.dtype, 2, 4, 5, 6), (INT8, 6, 2, 2, 3), (draw.dtype,), (INT8, 6, 1, 1, 1)
-    yield sample(*(_bytes(draw, *shape) for shape in shapes), **_UNEVEN, groups=2).fixed(1, 3)
+    pointwise = op.Geometry(strides=(1, 1), dilations=(1, 1), before=(0, 0), after=(0, 0))
+    for weight, geometry in (
+        ((6, 4, 2, 3), _UNEVEN),
+        ((6, 4, 1, 1), pointwise),
+        ((6, 2, 2, 3), _UNEVEN),
+        ((4, 1, 3, 3), _SAME),
+    ):
+        shapes = (draw.dtype, 2, 4, 5, 6), (INT8, *weight), (draw.dtype,), (INT8, weight[0], 1, 1, 1)
+        yield sample(*(_bytes(draw, *shape) for shape in shapes), **geometry, groups=4 // weight[1]).fixed(1, 3)
 
 
 def _block_products(draw: Draw) -> Iterator[Sample]:

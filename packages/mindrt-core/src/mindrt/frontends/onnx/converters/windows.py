@@ -234,9 +234,9 @@ def columns_to_image(
         dims.product(window),
     )
     # The padding's elements go to one spare pixel at the end, position -1.
-    places = op.unfold(op.reshape(op.iota(size=area), shape=(1, 1, *space)), window, -1, **geometry)
+    places = op.tap_positions(space, window, **geometry)
     batch, channels = columns.shape[0], columns.shape[1] // taps
-    op.require_exact_shape(columns, (batch, channels * taps, dims.product(places.shape[3:])), "the columns")
+    op.require_exact_shape(columns, (batch, channels * taps, dims.product(places.shape[1:])), "the columns")
     updates = op.reshape(columns, shape=(batch, channels, places.type.size))
     targets = op.broadcast_to(op.reshape(places, shape=(places.type.size,)), shape=updates.shape)
     blank = op.full((batch, channels, area + 1), 0, columns.dtype)

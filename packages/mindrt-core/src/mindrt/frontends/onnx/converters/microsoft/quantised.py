@@ -1,15 +1,15 @@
 """onnxruntime's quantised operators. Products work on the integers; the rest compute in floats and quantise again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from mindrt import operators as op
 from mindrt.errors import UnsupportedError
-from mindrt.frontends.onnx.converters import activations, windows
+from mindrt.frontends.onnx.converters import activations, recurrent, windows
 from mindrt.frontends.onnx.converters.microsoft.fused import total
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
-from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
+from mindrt.frontends.onnx.registry import MICROSOFT, Floats, Ints, Strings, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 from mindrt.ir.scope import current
 
@@ -116,6 +116,48 @@ def quantised_gemm(
     return op.dequantize(sums, op.multiply(a_scale, for_columns(b_scale)))
 
 
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantised_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    hidden: Value | None,
+    cell: Value | None,
+    peepholes: Value | None,
+    weight_scale: Value,
+    weight_zero: Value,
+    recurrence_scale: Value,
+    recurrence_zero: Value,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float | None = None,
+    direction: recurrent.Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+) -> Sequence[Value]:
+    """Only the weights are quantised here. onnxruntime also rounds the inputs and the states, at every step."""
+
+    def real(numbers: Value, scale: Value, zero: Value) -> Value:
+        scale, zero = (op.expand_dims(each, *range(1, 4 - each.rank)) for each in (scale, zero))
+        return op.matrix_transpose(op.dequantize(numbers, scale, zero))
+
+    matrices = real(weights, weight_scale, weight_zero), real(recurrence, recurrence_scale, recurrence_zero)
+    return recurrent.lstm(
+        *(x, *matrices, bias, lengths, hidden, cell, peepholes),
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
+
+
 def _real(x: Value, scale: Value, zero: Value | None) -> Value:
     return op.dequantize(x, as_scalar(scale), zero and as_scalar(zero))
 
@@ -176,6 +218,16 @@ def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     require(len(triples) > 0 and len(triples) % 3 == 0, "each part needs a tensor, a scale and a zero point")
     parts = [_stored(_real(*triples[at : at + 3]), scale, zero, zero.dtype) for at in range(0, len(triples), 3)]
     return op.concat(*parts, axis=op.positive_axis(axis, parts[0].rank))
+
+
+@converter("QLinearSoftmax", domain=MICROSOFT)
+def softmax(
+    x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value, *, axis: int = -1, **version: object
+) -> Value:
+    """Its attribute `opset` is that of the Softmax which it replaced. Before 13, that covered all axes from `axis` on."""
+    first, opset = op.positive_axis(axis, x.rank), version.get("opset", 13)
+    axes = tuple(range(first, x.rank)) if isinstance(opset, int) and opset < 13 else (first,)
+    return _stored(op.softmax(_real(x, x_scale, x_zero), axes=axes), scale, zero, x.dtype)
 
 
 def _pooled(pool: Callable[[Value], Value], x: Value, channels_last: bool) -> Value:
