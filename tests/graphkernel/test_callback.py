@@ -112,9 +112,9 @@ print(*(node.operator for node in graph.nodes))
 
 
 def test_loading_minilm_uses_both_and_leaves_seven_kernels_a_layer(monkeypatch):
-    asked, answer = Counter(), CallbackImpl.output_shape
+    asked, answer = Counter(), CallbackImpl.output_infer_shape
     monkeypatch.setattr(
-        CallbackImpl, "output_shape", lambda self, *node: asked.update([type(self)]) or answer(self, *node)
+        CallbackImpl, "output_infer_shape", lambda self, *node: asked.update([type(self)]) or answer(self, *node)
     )
     model = mindrt.load(zoo.path("minilm"))
     assert set(asked) == {CallbackImpl, CallbackImplWithInferShape}

@@ -95,7 +95,12 @@ GROUPS = {
         ["exp", "cumulative_sum", "add"],
     ),
     "a diamond through a product": (lambda x: op.add(linear(op.exp(x)), op.exp(x)), ["exp", "matmul add add"]),
-    "a reshape shares its bytes": (lambda x: op.reshape(op.exp(x), shape=(B * N, 4)), ["exp", ""]),
+    "a result is written in its last shape": (lambda x: op.reshape(op.exp(x), shape=(B * N, 4)), ["exp"]),
+    "a second shape shares its bytes": (lambda x: (op.exp(x), op.reshape(op.exp(x), shape=(B * N, 4))), ["exp", ""]),
+    "a square is not written": (
+        lambda x: op.divide(linear(x), op.reduce_sum(op.multiply(linear(x), linear(x)), axes=(2,))),
+        ["matmul add", "multiply reduce_sum divide"],
+    ),
 }
 
 
@@ -159,12 +164,15 @@ def test_a_backend_may_take_no_epilogue():
     assert kernels_of(lambda x: op.tanh(linear(op.flip(x, 2))), ROW, device=device) == ["matmul", "add tanh"]
 
 
-def test_a_declined_group_is_split_at_the_longest_run_that_fits():
+def test_a_declined_group_is_split_at_the_longest_run_that_fits(caplog):
+    caplog.set_level("DEBUG", "mindrt.fusion")
+
     def declines(node):
         return Declined("no") if node.bodies and {"matmul", "tanh"} <= set(counts(node.bodies["body"])) else None
 
     found = kernels_of(lambda x: op.exp(op.tanh(op.negative(linear(x)))), ROW, device=AnyDevice(declines=declines))
     assert found == ["matmul add negative", "tanh exp"]
+    assert caplog.messages[0] == "any (imaginary) cannot fuse fused: no"
 
 
 def test_an_anchor_that_declines_strides_gets_a_copy_and_keeps_its_epilogue():

@@ -1,11 +1,17 @@
 """Puts a graph together again, in a new order, from nodes that are kept and nodes that replace others."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mindrt.backend import Check, Graph, Node, Value, extract, origins_of
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
+
+
+def uses_in(graph: Graph) -> Counter[Value]:
+    """How often each value is read. Being an output counts once."""
+    return Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
 
 
 class Assembly:

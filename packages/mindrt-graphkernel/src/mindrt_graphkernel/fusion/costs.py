@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mindrt.backend import Fusion, FusionSupport, Graph, Node, Operator, Shape, Value, dims
@@ -133,7 +133,8 @@ class _Chooser:
             moves = self.roles[node] is Role.PLACEMENT or is_view(node)
             return moves and in_step and self._serves_only(source, reader)
         if before.anchor:
-            return in_step and not any(edge.splits for edge in edges) and self._follows(before.anchor, source, reader)
+            fits = in_step and not any(edge.splits for edge in edges) and self._follows(before.anchor, source, reader)
+            return fits and not self._belongs_with_reduction(node, edges)
         if before.rows:
             return self._joins_rows(before.rows, after, node, in_step)
         if after.anchor and not after.places and not self._is_epilogue(after.anchor, reader, source):
@@ -143,6 +144,13 @@ class _Chooser:
         # The source's loops will be others than its own, so it cannot also write its values.
         repeats_real_work = any(edge.repeats for edge in edges) and (not before.cheap or before.weight > _MOST_REPEATED)
         return not repeats_real_work and not any(edge.tangled for edge in edges) and self._serves_only(source, reader)
+
+    def _belongs_with_reduction(self, node: Node, edges: Sequence[Edge]) -> bool:
+        """A node that is only reduced, such as the square of a residual sum, would be one more tensor to write."""
+        readers = (value and value.producer for value in self.readers[node.output])
+        if not all(reader and self.roles[reader] is Role.REDUCTION for reader in readers):
+            return False
+        return any(value is not node.output for edge in edges for value in self.readers[edge.source])
 
     def _follows(self, anchor: Node, anchored: Cluster, reader: Cluster) -> bool:
         after = self.traits[reader]
@@ -158,7 +166,7 @@ class _Chooser:
             row, (node, *others) = self.callback.output_infer_shape(anchor)[-1:], cluster.nodes
             adds_row = node.operator is op.add and any(long_axes(value.shape) == row for value in node.inputs)
             is_all = not others and anchored.nodes == [anchor] and self.readers[anchor.output] == [node.output]
-            return adds_row and is_all
+            return adds_row and is_all and anchor.output in node.inputs
         traits = self.traits[cluster]
         return not traits.gathers and not (anchor.operator in self.support.bare_anchors and traits.computes)
 

@@ -3,8 +3,6 @@
 A normalisation or an activation has a kind, so it stays one node until its group is lowered.
 """
 
-from collections.abc import Sequence
-
 from mindrt.backend import (
     DEFAULT_LAYOUT,
     Builder,
@@ -13,14 +11,15 @@ from mindrt.backend import (
     Graph,
     Node,
     UnsupportedError,
-    Value,
     at,
     decompose,
+    layout_of,
     prune,
 )
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.assembly import Assembly
+from mindrt_graphkernel.fusion.roles import handles_dtypes
 
 _FUSING = (Fusion.ELEMENTWISE, Fusion.VIEW, Fusion.GENERATOR, Fusion.GATHER, Fusion.REDUCTION)
 
@@ -38,33 +37,31 @@ def expand_composites(graph: Graph, callback: Callback, support: FusionSupport) 
 
 def _is_candidate(node: Node, callback: Callback, support: FusionSupport) -> bool:
     operator = node.operator
-    if (
-        operator.fusion is not Fusion.OPAQUE
-        or not operator.decomposition
-        or operator in support.anchors | support.operators
-    ):
+    if operator.fusion is not Fusion.OPAQUE or not operator.decomposition or node.defines or node.bodies:
         return False
-    return not node.defines and not node.bodies and callback.processor(node) == callback.target()
+    stays_whole = operator in support.anchors or operator in support.operators
+    return not stays_whole and callback.processor(node) == callback.target()
 
 
 def _expand(node: Node, assembly: Assembly, callback: Callback, support: FusionSupport) -> bool:
     with Builder(callback.context.folder) as builder, at(*node.origins):
         try:
-            results: Sequence[Value] | None = decompose(node.clone(assembly.renamed(node.inputs)))
+            results = decompose(node.clone(assembly.renamed(node.inputs)))
         except UnsupportedError:
             return False
-    if results is None or not all(p.operator.fusion in _FUSING or p.operator is op.concat for p in builder.nodes):
+    parts = builder.nodes
+    if results is None or not all(part.operator.fusion in _FUSING or part.operator is op.concat for part in parts):
         return False
+    # The results must lie as the node's did, since its readers have been selected for that.
     layouts = {value: callback.output_format(node, index) for index, value in enumerate(results)}
-    if any(value.producer not in builder.nodes and layout != DEFAULT_LAYOUT for value, layout in layouts.items()):
+    if any(value.producer not in parts and layout_of(value) != layout for value, layout in layouts.items()):
         return False
-    for part in builder.nodes:
-        if part.operator not in support.operators or any(
-            x.dtype not in support.dtypes for x in (*part.inputs, *part.outputs)
-        ):
-            callback.reset_kernel_info(part)
-            if part.info is None:
-                return False
+    for part in parts:
+        # Asking the device is slow, and needless where its loops are known to serve.
+        known = part.operator in support.operators and handles_dtypes(part, callback, support)
+        (callback.set_empty_kernel_info if known else callback.reset_kernel_info)(part)
+        if part.info is None:
+            return False
         callback.set_basic_kernel_info(part, [layouts.get(value, DEFAULT_LAYOUT) for value in part.outputs])
-    assembly.add(builder.nodes, dict(zip(node.outputs, results, strict=True)), builder.checks.values())
+    assembly.add(parts, dict(zip(node.outputs, results, strict=True)), builder.checks.values())
     return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice, takewhile
@@ -23,6 +24,8 @@ from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.assembly import Assembly
 from mindrt_graphkernel.fusion.costs import choose_clusters
 from mindrt_graphkernel.fusion.roles import Role, assign_roles, free_behind
+
+_LOG = logging.getLogger("mindrt.fusion")
 
 
 def fuse_into_loops(graph: Graph, callback: Callback, device: DeviceContext, support: FusionSupport) -> Graph:
@@ -110,10 +113,13 @@ class _Grouper:
         if len(node.inputs) + len(outputs) > max(self.support.most_buffers, 1 + max(len(n.inputs) for n in nodes)):
             return None
         loops = self._lower(node, scalars)
-        if isinstance(loops, Declined):
+        if not isinstance(loops, Declined):
+            node.attributes = {**node.attributes, "loops": loops}
+        answer = loops if isinstance(loops, Declined) else self.device.kernel(node)
+        if isinstance(answer, Declined):
+            _LOG.debug("%s cannot fuse %s: %s", self.callback.target(detailed=True), node.place, answer.reason)
             return None
-        node.attributes = {**node.attributes, "loops": loops}
-        return None if isinstance(self.device.kernel(node), Declined) else _Group(node, outputs, len(nodes))
+        return _Group(node, outputs, len(nodes))
 
     def _lower(self, node: Node, scalars: Sequence[Value]) -> tuple[LoopNest, ...] | Declined:
         """Identical groups, such as those of a model's layers, are lowered once."""

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from mindrt.backend import DEFAULT_LAYOUT, Fusion, FusionSupport, Graph, Layout, Node, Value, View, layout_of
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
+from mindrt_graphkernel.fusion.assembly import uses_in
 
 _LONGEST_CHAIN = 16
 """Views in a row that a reader copies."""
@@ -43,6 +44,11 @@ def is_view(node: Node) -> bool:
     return node.operator.fusion is Fusion.VIEW or node.operator is op.relayout
 
 
+def handles_dtypes(node: Node, callback: Callback, support: FusionSupport) -> bool:
+    operands = (callback.input_type(node, index) for index in range(len(node.inputs)))
+    return support.dtypes >= {*operands, *(callback.output_type(node, index) for index in range(len(node.outputs)))}
+
+
 def free_behind(value: Value, roles: Mapping[Node, Role]) -> Iterator[Node]:
     """The free nodes that lead to `value`, the last first."""
     node = value.producer
@@ -53,7 +59,7 @@ def free_behind(value: Value, roles: Mapping[Node, Role]) -> Iterator[Node]:
 
 def assign_roles(graph: Graph, callback: Callback, support: FusionSupport) -> dict[Node, Role]:
     roles = {node: _natural_role(node, callback, support) for node in graph.nodes}
-    windows = _Windows(roles)
+    windows = _Windows(graph, roles)
     for node in graph.nodes:
         if roles[node] is Role.FREE:
             windows.bound_chain(node)
@@ -78,8 +84,7 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
         return Role.ALONE
     if len(node.outputs) != 1 or callback.processor(node) != callback.target():
         return Role.ALONE
-    operand_types = (callback.input_type(node, index) for index in range(len(node.inputs)))
-    if not support.dtypes >= {callback.output_type(node), *operand_types} or 0 in callback.output_infer_shape(node):
+    if not handles_dtypes(node, callback, support) or 0 in callback.output_infer_shape(node):
         return Role.ALONE
     if operator in support.anchors:
         return Role.ANCHOR
@@ -98,8 +103,9 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
 class _Windows:
     """Follows strides along each chain of free nodes, and changes the role of those that must be written."""
 
-    def __init__(self, roles: dict[Node, Role]) -> None:
+    def __init__(self, graph: Graph, roles: dict[Node, Role]) -> None:
         self._roles = roles
+        self._uses = uses_in(graph)
 
     def _chain(self, value: Value) -> list[Node]:
         return list(free_behind(value, self._roles))
@@ -109,8 +115,8 @@ class _Windows:
             self._write(node)
 
     def _write(self, node: Node) -> None:
-        # A reshape of a tensor that is in memory anyway shares its bytes.
-        shares = node.operator is op.reshape and not self._chain(node.inputs[0])
+        # A reshape of a tensor that is written for other readers anyway shares its bytes.
+        shares = node.operator is op.reshape and self._uses[node.inputs[0]] > 1 and not self._chain(node.inputs[0])
         self._roles[node] = Role.ALONE if shares or not node.inputs else Role.MAP
 
     def require_in_memory(self, value: Value) -> None:

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 
 from mindrt.backend import Fusion, FusionSupport, Graph, Node, Value
 from mindrt_graphkernel.callback import Callback
-from mindrt_graphkernel.fusion.assembly import Assembly
+from mindrt_graphkernel.fusion.assembly import Assembly, uses_in
+from mindrt_graphkernel.fusion.roles import handles_dtypes
 
 
 def fuse_whole_graphs(graph: Graph, callback: Callback, support: FusionSupport) -> Graph:
     assembly = Assembly(graph, callback)
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    uses = uses_in(graph)
     for stage, nodes in sorted(_stages(graph, callback, support).items()):
         step = support.most_nodes if stage % 2 else 1
         for group in (nodes[start : start + step] for start in range(0, len(nodes), step)):
@@ -45,5 +46,4 @@ def _stages(graph: Graph, callback: Callback, support: FusionSupport) -> dict[in
 def _is_compiled(node: Node, callback: Callback, support: FusionSupport) -> bool:
     if node.operator not in support.operators or node.operator.fusion is Fusion.STRUCTURAL or node.operator.random:
         return False
-    operands = (callback.input_type(node, index) for index in range(len(node.inputs)))
-    return support.dtypes >= {*operands, *(callback.output_type(node, index) for index in range(len(node.outputs)))}
+    return handles_dtypes(node, callback, support)

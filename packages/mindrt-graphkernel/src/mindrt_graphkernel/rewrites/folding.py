@@ -34,12 +34,11 @@ def _scaled_weights(node: Node, scale: Array) -> Array:
     weights = np.asarray(node.inputs[1].constant)
     window = (1,) * (weights.ndim - 2)
     if node.operator is op.convolution:
-        return weights * scale.reshape(-1, 1, *window)
-    if node.operator is op.matmul:
-        return weights * scale
-    groups = node.attribute("groups", int)
-    grouped = weights.reshape(groups, -1, *weights.shape[1:]) * scale.reshape(groups, 1, -1, *window)
-    return np.asarray(grouped.reshape(weights.shape))
+        scale = scale.reshape(-1, 1, *window)
+    elif node.operator is op.transposed_convolution:
+        groups = node.attribute("groups", int)
+        scale = scale.reshape(groups, -1, *window).repeat(len(weights) // groups, axis=0)
+    return np.asarray(weights * scale)
 
 
 @rules.on(op.multiply)

@@ -29,7 +29,7 @@ def _over_root(node: Node) -> tuple[Value, Value] | None:
     """`x` and `y`, where the node is `x / sqrt(y)`, `x * (1 / sqrt(y))` or `x * y ** -0.5`."""
     if node.operator is op.divide:
         radicand = operand_of(unbroadcast(node.inputs[1]), op.sqrt)
-        return radicand and (node.inputs[0], radicand)
+        return (node.inputs[0], radicand) if radicand else None
     for x, factor in either_order(node.output, op.multiply):
         inverse, power = made_by(unbroadcast(factor), op.divide), made_by(unbroadcast(factor), op.power)
         if inverse and number(inverse.inputs[0]) == 1 and (radicand := operand_of(inverse.inputs[1], op.sqrt)):
