@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import machine, report, zoo
+from benchmarks import gpu, machine, report, zoo
 from benchmarks.engines import ENGINES
 from benchmarks.latency import EVERY_WORKLOAD
 from benchmarks.section import Settings
@@ -17,6 +17,7 @@ SECTIONS = {
     "scaling": True,
     "overheads": True,
     "serving": True,
+    "gpu": False,
 }
 """The modules that `benchmarks.section` describes, and whether each runs without being named."""
 
@@ -33,12 +34,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="a few seconds a workload")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--peer", action="append", choices=ENGINES.keys() - {"mindrt"}, help="by default, each")
+    parser.add_argument("--device", default=Settings.device, help="for the section gpu; torch-cpu is a dry run")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--save", action="store_true", help="replace these sections' figures in docs/performance.md")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *zoo.MODELS}:
+    if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *gpu.WORKLOADS, *zoo.MODELS}:
         parser.error(f"there is no {', '.join(unknown)}. {parser.epilog}")
-    if arguments.save and (arguments.quick or arguments.peer or set(arguments.names) - set(SECTIONS)):
+    in_part = arguments.quick or arguments.peer or arguments.device == "torch-cpu"
+    if arguments.save and (in_part or set(arguments.names) - set(SECTIONS)):
         parser.error("--save takes whole sections, measured in full.")
     return arguments
 
@@ -49,7 +52,7 @@ def main() -> int:
     sections = [name for name in arguments.names if name in SECTIONS]
     if not sections:
         sections = ["latency"] if names else [name for name, by_default in SECTIONS.items() if by_default]
-    settings = Settings(arguments.threads, arguments.quick, names, arguments.peer or Settings.peers)
+    settings = Settings(arguments.threads, arguments.quick, names, arguments.peer or Settings.peers, arguments.device)
     results: report.Results = {}
     for section in sections:
         record = results[section] = report.Measured(machine.describe(settings.threads), [])

@@ -18,6 +18,8 @@ class Settings:
     names: Sequence[str] = ()
     """The workloads and models asked for. Empty means all."""
     peers: Sequence[str] = ("onnxruntime", "openvino")
+    device: str = "cuda"
+    """What the section `gpu` measures."""
 
     def chosen(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not self.names or name in self.names]

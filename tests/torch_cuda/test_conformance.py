@@ -12,7 +12,7 @@ KNOWN_FAILURES = ("test_image_decoder", "test_dft_inverse", "test_attention_4d_c
 
 
 def assert_all_pass(report):
-    assert not [(it.subject, it.detail) for it in report.findings if it.verdict is not Verdict.PASSED]
+    assert not [finding for finding in report.findings if finding.verdict is not Verdict.PASSED]
 
 
 def test_the_operator_table():
