@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", default=Settings.device, help="for the section gpu; torch-cpu is a dry run")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--save", action="store_true", help="replace these sections' figures in docs/performance.md")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *gpu.WORKLOADS, *zoo.MODELS}:
         parser.error(f"there is no {', '.join(unknown)}. {parser.epilog}")
     in_part = arguments.quick or arguments.peer or arguments.device == "torch-cpu"

@@ -1,4 +1,4 @@
-"""mindrt and its peers on a GPU, in float16. Each takes NumPy arrays and gives one, and lives in a process of its own."""
+"""mindrt and its peers on a GPU, in float16. Each takes NumPy arrays and gives one, in a process of its own."""
 
 import time
 from collections.abc import Callable, Sequence
