@@ -37,6 +37,11 @@ def biased(x):
     return op.relu(op.add(x, weights(x.shape[1], *[1] * (x.rank - 2), dtype=x.dtype)))
 
 
+def stored_channels_last(x):
+    """As within a network. An output in the default layout is written through strides, by other code."""
+    return op.move_axis(x, 1, -1)
+
+
 def check_windows(function, *types, method, examples=12, **options):
     check(function, *types, sizes=SIZES, examples=examples, kernel=f"({method}", **options)
 
@@ -47,20 +52,21 @@ def check_windows(function, *types, method, examples=12, **options):
     [
         (801, 37, (1, 1), 1, 1, 1),
         (24, 401, (1, 1), 2, 1, 1),
-        (3, 21, (7, 7), 2, 1, 1),
+        (255, 408, (1, 1), 1, 1, 1),
+        (5, 21, (5, 7), 2, 1, 1),
         (131, 5, (3, 3), (2, 1), 1, 1),
-        (2, 3, (2, 3), (1, 3), (3, 2), 1),
+        (5, 3, (2, 3), (1, 3), (3, 2), 1),
         (18, 15, (3, 3), 1, 1, 3),
-        (5, 10, (3, 1), 1, 1, 5),
-        (1, 35, (800,), 31, 1, 1),
+        (5, 35, (170,), 31, 1, 1),
         (12, 1, (5,), 1, 4, 1),
-        (3, 9, (2, 3, 2), (1, 2, 1), 1, 1),
+        (6, 9, (2, 3, 2), (1, 2, 1), 1, 1),
     ],
 )
 def test_direct_convolution(channels, filters, window, strides, dilations, groups, tiles):
     def layer(x):
         kernel = weights(filters, channels // groups, *window)
-        return biased(op.convolution(x, kernel, groups=groups, **geometry(window, strides, dilations)))
+        result = op.convolution(x, kernel, groups=groups, **geometry(window, strides, dilations))
+        return stored_channels_last(biased(result))
 
     check_windows(layer, image(channels, len(window)), method="direct", tiles=tiles)
 
@@ -86,7 +92,7 @@ def test_transposed_convolution(window, strides, dilations, before, after, group
         return biased(op.transposed_convolution(x, kernel or weights(*shape), **settings))
 
     types = [image(9, len(window)), *[f"float32{list(shape)}"] * live]
-    check_windows(layer, *types, method="direct", tiles=tiles, examples=8)
+    check_windows(layer, *types, method="", tiles=tiles, examples=8)
 
 
 @pytest.mark.parametrize("tiles", TILES)
@@ -97,7 +103,7 @@ def test_transposed_convolution(window, strides, dilations, before, after, group
         (300, 40, (3, 3), (2, 3), (2, 2)),
         (16, 8, (1, 7), 1, (1, 4)),
         (33, 70, (5,), 6, (6,)),
-        (1024, 1, (3,), 1, (6,)),
+        (1024, 5, (3,), 1, (6,)),
         (16, 17, (1, 3, 2), 1, (1, 2, 3)),
     ],
 )
@@ -105,7 +111,8 @@ def test_winograd_convolution(channels, filters, window, dilations, tiling, tile
     monkeypatch.setattr(methods, "choose_tilings", lambda *_: tuple(map(Tiling, tiling, window)))
 
     def layer(x):
-        return biased(op.convolution(x, weights(filters, channels, *window), **geometry(window, 1, dilations)))
+        kernel = weights(filters, channels, *window)
+        return stored_channels_last(biased(op.convolution(x, kernel, **geometry(window, 1, dilations))))
 
     check_windows(layer, image(channels, len(window)), method="Winograd", tiles=tiles)
 
@@ -164,7 +171,66 @@ def test_depthwise_convolution(channels, window, strides, dilations, live, tiles
         return biased(op.convolution(x, kernel or weights(*shape), groups=channels, **settings))
 
     types = [image(channels, len(window)), *[f"float32{list(shape)}"] * live]
-    check_windows(layer, *types, method="channel by channel", tiles=tiles)
+    check_windows(layer, *types, method="sliding", tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "window", "strides"),
+    [
+        (1, 3, 45, (3, 3), 2),
+        (1, 1, 300, (10,), 5),
+        (1, 2, 3, (2, 3), 1),
+        (1, 48, 3, (9, 9), 1),
+        (70, 4, 4, (3, 3), 1),
+        (35, 8, 8, (3, 3), 2),
+        (3, 5, 16, (3,), 1),
+        (131, 1, 2, (3, 3), 1),
+        (100, 2, 3, (1, 2), 1),
+        (50, 16, 1, (5,), 1),
+    ],
+)
+def test_groups_with_few_channels_or_few_filters(groups, channels, filters, window, strides, tiles):
+    def layer(x):
+        kernel = weights(groups * filters, channels, *window)
+        return stored_channels_last(biased(op.convolution(x, kernel, groups=groups, **geometry(window, strides))))
+
+    check_windows(layer, image(groups * channels, len(window)), method="sliding", tiles=tiles, examples=8)
+
+
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "window", "method"),
+    [(1, 33, 48, (13,), "Winograd"), (19, 1, 1, (4, 4), "sliding"), (1, 20, 32, (2, 2), "direct, in registers")],
+)
+def test_the_phases_of_a_transposed_convolution_take_any_method(groups, channels, filters, window, method):
+    def layer(x):
+        kernel = weights(groups * channels, filters, *window)
+        settings = {**geometry(window, 2), "before": (0,) * len(window), "after": (-1,) * len(window)}
+        return stored_channels_last(biased(op.transposed_convolution(x, kernel, groups=groups, **settings)))
+
+    check_windows(layer, image(groups * channels, len(window)), method=method, examples=8)
+
+
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("dtype", "groups", "channels", "filters", "window", "method"),
+    [
+        ("uint8", 1, 181, 19, (3, 3), "direct"),
+        ("int8", 3, 17, 24, (1, 1), "direct"),
+        ("uint8", 40, 1, 1, (3, 3), "sliding"),
+        ("int8", 1, 3, 16, (3, 3), "sliding"),
+        ("uint8", 2, 1, 1, (1700,), "direct"),
+    ],
+)
+def test_integer_convolution_is_exact(dtype, groups, channels, filters, window, method, tiles):
+    def layer(x, zero):
+        kernel = weights(groups * filters, channels, *window, dtype=dtype)
+        zeros = weights(len(kernel), *[1] * (kernel.ndim - 1), dtype=dtype)
+        return op.integer_convolution(x, kernel, zero, zeros, groups=groups, **geometry(window, 2))
+
+    check_windows(
+        layer, image(groups * channels, len(window), dtype), f"{dtype}[]", method=method, tiles=tiles, examples=8
+    )
 
 
 def with_nans(x):
@@ -182,7 +248,7 @@ def test_pools(pool, channels, window, strides, dilations, tiles):
     def layer(x):
         return pool(x, window=window, **geometry(window, strides, dilations))
 
-    check_windows(layer, image(channels, len(window)), method="channel by channel", adjust=with_nans, tiles=tiles)
+    check_windows(layer, image(channels, len(window)), method="sliding", adjust=with_nans, tiles=tiles)
 
 
 @pytest.mark.parametrize("tiles", TILES)
@@ -220,9 +286,9 @@ def test_padding_that_depends_on_the_size():
     def layer(x):
         total = tuple(dims.maximum((dims.ceil_divide(size, 2) - 1) * 2 + 3 - size, 0) for size in x.shape[2:])
         settings = {"before": tuple(it // 2 for it in total), "after": tuple(it - it // 2 for it in total)}
-        return op.convolution(x, weights(8, 4, 3, 3), strides=(2, 2), dilations=(1, 1), **settings)
+        return op.convolution(x, weights(8, 5, 3, 3), strides=(2, 2), dilations=(1, 1), **settings)
 
-    check_windows(layer, image(4, 2), method="direct")
+    check_windows(layer, image(5, 2), method="direct")
 
 
 def test_inputs_that_are_slices_and_reversals():

@@ -97,7 +97,7 @@ class NativeKernel(_TapeKernel):
         assert frame, "a kernel is prepared once"
         described = list(self._describe(frame))
         self.parts = [_Part(compile_program(it, self._compiler), nest) for it, nest in described]
-        self.note = "".join(getattr(it, "note", "") for it, _ in described)
+        self.note = "; ".join(dict.fromkeys(it.note for it, _ in described if hasattr(it, "note")))
         self.workspaces = tuple(frame.workspaces)
         machinery(self._compiler)  # now, since `resize` must not compile
 

@@ -14,7 +14,13 @@ from mindrt.backend import operators as op
 Choice: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 Order: TypeAlias = Sequence[int]
 
-_WINDOWS = {op.convolution: (1, 0), op.transposed_convolution: (0, 1), op.max_pool: (), op.sum_pool: ()}
+_WINDOWS = {
+    op.convolution: (1, 0),
+    op.integer_convolution: (1, 0),
+    op.transposed_convolution: (0, 1),
+    op.max_pool: (),
+    op.sum_pool: (),
+}
 """With the weights' axes of channels and of filters, which come last where the weights arrive at run time."""
 
 
@@ -29,12 +35,13 @@ def choose_layouts(node: Node, offered: Sequence[Layout]) -> Choice | None:
 
 
 def _for_windows(node: Node, offered: Sequence[Layout]) -> Choice:
-    source, *weights = node.inputs
+    source, *others = node.inputs
     channels_last = Layout.channels_last(source.rank).order
     is_adjacent = offered[0].strides(source.shape)[1] == 1
     return [
         offered[0] if is_adjacent else _layout(source.shape, channels_last),
-        *(_layout(it.shape, (*range(2, it.rank), *_WINDOWS[node.operator])) for it in weights),
+        *(_layout(it.shape, (*range(2, it.rank), *_WINDOWS[node.operator])) for it in others[:1]),
+        *offered[2:],
     ], [_layout(node.output.shape, channels_last)]
 
 

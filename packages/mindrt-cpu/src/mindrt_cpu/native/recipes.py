@@ -11,6 +11,6 @@ RECIPES: dict[Operator, Recipe] = {
     op.integer_matmul: integer_product.RECIPE,
     op.block_matmul: block_product.RECIPE,
     op.attention: attention.RECIPE,
-    **dict.fromkeys((op.convolution, op.transposed_convolution, op.max_pool, op.sum_pool), methods.RECIPE),
+    **dict.fromkeys(methods.OPERATORS, methods.RECIPE),
     **dict.fromkeys((op.lstm, op.gru, op.rnn), recurrent.RECIPE),
 }

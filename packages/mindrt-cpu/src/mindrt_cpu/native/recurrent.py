@@ -27,8 +27,8 @@ from mindrt_cpu.native.program import Held, KernelCode, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.tile import Rows, Tile, multiply_panel
 
-_LARGEST_STATE = 4096
-_BLOCK_ROWS = 12
+_LARGEST_STATE = 2048
+_BLOCK_ROWS = 36
 _PANELS_AT_ONCE = 4
 
 
@@ -57,8 +57,8 @@ class Recurrence:
 
     def emit(self, k: KernelCode) -> None:
         batch = k.size(self.batch)
-        height = minimum(ceil_divide(batch, k.threads), _BLOCK_ROWS)
-        (block,) = k.split(ceil_divide(batch, maximum(height, 1)))
+        height = maximum(ceil_divide(batch, ceil_divide(batch, _BLOCK_ROWS * k.threads) * k.threads), 1)
+        (block,) = k.split(ceil_divide(batch, height))
         layer = _Layer(k, self, block * height, minimum(batch - block * height, height))
         with layer.elements() as place:
             for number, initial in enumerate(self.initial):

@@ -31,7 +31,7 @@ def choose_tilings(
 ) -> tuple[Tiling, ...] | None:
     """For `weights` of that shape and `counts` results along each axis. None means that the direct method is faster."""
     filters, channels, *window = weights
-    if not _LEAST_CHANNELS <= channels <= MOST_CHANNELS:
+    if not _LEAST_CHANNELS <= channels <= MOST_CHANNELS or 0 in window:
         return None
     images, sides = _guess(batch, 1), [_guess(count, _TYPICAL_SIDE) for count in counts]
 
@@ -48,10 +48,10 @@ def choose_tilings(
     return best
 
 
-def is_shallow(depth: int, batch: Dim, counts: Shape) -> bool:
+def is_shallow(depth: Dim, batch: Dim, counts: Shape) -> bool:
     """Whether a product of that depth deserves a tile of its own, which takes longer to compile."""
     rows = _guess(batch, 1) * math.prod(_guess(count, _TYPICAL_SIDE) for count in counts)
-    return depth <= DEEPEST and rows >= 2 * depth
+    return dims.at_most(depth, min(DEEPEST, rows // 2))
 
 
 def _candidates(window: Sequence[int]) -> Iterator[tuple[int, tuple[Tiling, ...]]]:

@@ -55,6 +55,8 @@ class Image:
     channels: Dim
     """In one group."""
     axes: tuple[Axis, ...]
+    zero: View | None = None
+    """The integer that stands for 0, in an input of bytes."""
 
     @property
     def has_adjacent_channels(self) -> bool:
@@ -76,9 +78,9 @@ class Outlet:
     """Whether a run of channels may end within a vector. If none does, the code for that is left out."""
 
     @property
-    def takes_whole_vectors(self) -> bool:
+    def has_adjacent_channels(self) -> bool:
         """Whether each of its loads and stores is one instruction, so that a kernel may hold many copies of it."""
-        return not self.ragged and all(access.strides[-1] in (0, 1) for access in self.epilogue.body.nest.accesses())
+        return all(access.strides[-1] in (0, 1) for access in self.epilogue.body.nest.accesses())
 
     def prefetch(self, k: KernelCode, pixel: Sequence[Value], channel: Value) -> None:
         self.epilogue.prefetch(k, (*pixel, channel))

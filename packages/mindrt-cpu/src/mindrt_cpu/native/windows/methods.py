@@ -1,19 +1,13 @@
-"""Chooses the kernel for a convolution or a pool, and brings constant weights into the form that it reads.
-
-Every size is `Passed`, so the layers of a network share a handful of compiled kernels.
-"""
+"""Chooses the kernel for a convolution or a pool, and brings constant weights into the form that it reads."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from mindrt.backend import Dim, Layout, Shape, dims, dtypes
+from mindrt.backend import Array, dims, dtypes
 from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import FLOAT32
@@ -21,192 +15,151 @@ from mindrt_cpu.native.packing import allocate_weights
 from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.steps import Epilogue
-from mindrt_cpu.native.windows.channelwise import MOST_ADDRESSES, Channelwise, Combine, Sweep
+from mindrt_cpu.native.windows import sliding
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
-from mindrt_cpu.native.windows.direct import DirectConvolution, Patches, pack_filters, transposed_taps
-from mindrt_cpu.native.windows.geometry import Axis, Image, Outlet
+from mindrt_cpu.native.windows.direct import DirectConvolution, Patches
+from mindrt_cpu.native.windows.problem import Problem, passed_view, problems_of, setting, window_of
+from mindrt_cpu.native.windows.sliding import Combine, Lanes, Sliding, Sweep
 from mindrt_cpu.native.windows.winograd import WinogradConvolution, transform_filters
 
 _POOLS = {op.max_pool: Combine.MAXIMUM, op.sum_pool: Combine.SUM}
+OPERATORS = (op.convolution, op.transposed_convolution, op.integer_convolution, *_POOLS)
+
 _LARGEST_STEP = 1 << 24
 """Of a stride or a dilation. Products of these with sizes then stay far from overflowing."""
-_MOST_PHASES = 4096
+_MOST_PHASES = 512
+_FEW_CHANNELS, _FEW_FILTERS, _SMALL_GROUP = 4, 4, 16
+"""Up to these, a matrix product would spend more on copying windows and on empty lanes than on its sums."""
 
 
 def _describe(site: Site) -> list[Description]:
-    if site.operator in _POOLS:
-        return [_channelwise(site, _POOLS[site.operator], None)]
-    return [_depthwise(site) or _winograd(site) or _direct(site)]
+    return [_sliding(it) or _winograd(it) or _direct(it) for it in problems_of(site)]
 
 
 def _objection(site: Site) -> str | None:
-    if site.operands[0].dtype not in SUMMED_IN_FLOAT32:
+    (source, *others), window = site.operands, window_of(site)
+    strides, dilations = setting(site, "strides"), setting(site, "dilations")
+    if site.operator is op.integer_convolution:
+        if not (others[0].is_constant and others[2].is_constant):
+            return "the integer weights are not constant"
+    elif source.dtype not in SUMMED_IN_FLOAT32:
         return "native windows work in float32"
-    if max(*_setting(site, "strides"), *_setting(site, "dilations")) > _LARGEST_STEP:
+    if max(*strides, *dilations) > _LARGEST_STEP:
         return "the strides or dilations are too large for native code"
-    if site.operator in _POOLS and not _sweep(site):
+    if site.operator in _POOLS and not sliding.fits_table(window, strides[-1], dilations[-1]):
         return "the window is too large for a native pool"
-    if _is_transposed(site) and np.prod(_setting(site, "strides"), dtype=float) > _MOST_PHASES:
-        return "the strides are too large for a native transposed convolution"
+    if site.operator is op.transposed_convolution and (math.prod(strides) > _MOST_PHASES or not dims.is_static(window)):
+        return f"a native transposed convolution has a known window and at most {_MOST_PHASES} phases"
     return None
 
 
 RECIPE = Recipe(_describe, _objection)
 
 
-# What a site says
-
-
-def _setting(site: Site, name: str) -> tuple[int, ...]:
-    return cast("tuple[int, ...]", site.attributes[name])
-
-
-def _groups(site: Site) -> int:
-    return cast("int", site.attributes.get("groups", 1))
-
-
-def _is_transposed(site: Site) -> bool:
-    return site.operator is op.transposed_convolution
-
-
-def _axes(site: Site) -> list[Axis]:
-    window = _setting(site, "window") if site.operator in _POOLS else site.operands[1].shape[2:]
-    settings = (_setting(site, name) for name in ("strides", "dilations", "before"))
-    return list(map(Axis, site.operands[0].shape[2:], site.shape[2:], window, *settings))
-
-
-def _channel_step(site: Site) -> Dim:
-    source = site.operands[0]
-    return 1 if source.shape[1] == 1 else source.strides[1]
-
-
-def _pixel_steps(site: Site) -> Shape:
-    """The input's strides but that of its channels. An axis of size 1 has any, so it gets that of a dense image."""
-    source, steps = site.operands[0], []
-    dense = source.shape[1] * _channel_step(site)
-    for axis in reversed([0, *range(2, len(source.shape))]):
-        steps.append(dense if source.shape[axis] == 1 else source.strides[axis])
-        dense = steps[-1] * source.shape[axis]
-    return tuple(reversed(steps))
-
-
-def _passed_strides(strides: Sequence[Dim]) -> Shape:
-    return tuple(stride if stride == 1 else Passed(stride) for stride in strides)
-
-
-def _image(site: Site, channels: Dim) -> Image:
-    view = site.operands[0].view
-    strides = (*map(Passed, _pixel_steps(site)), *_passed_strides([_channel_step(site)]))
-    axes = tuple(Axis(*map(Passed, vars(axis).values())) for axis in _axes(site))
-    return Image(View(view.memory, Passed(view.offset), strides), Passed(site.shape[0]), Passed(channels), axes)
-
-
-def _outlet(site: Site, run: Dim) -> Outlet:
-    """For results that come in runs of so many channels."""
-    rank = len(site.shape)
-    body = site.epilogue(Layout.channels_last(rank).axes(rank)).body
-    # Equal strides share an argument, and so the arithmetic on it.
-    passed = functools.cache(lambda stride: stride if stride in (0, 1) else Passed(stride))
-    nest = body.nest.with_axes((0,) * rank, lambda strides: tuple(map(passed, strides)))
-    return Outlet(Epilogue(replace(body, nest=nest)), ragged=run % site.target.lanes != 0)
-
-
-# Channel by channel
-
-
-def _sweep(site: Site, adjacent: bool = False) -> Sweep | None:
-    """None where the windows are too large for the table of addresses, or are not known yet."""
-    window = tuple(axis.window for axis in _axes(site))
-    if not dims.is_static(window):
+def _sliding(problem: Problem) -> Sliding | None:
+    last, combine = problem.source.axes[-1], _POOLS.get(problem.site.operator, Combine.WEIGHTED_SUM)
+    window, stride, dilation = cast("tuple[int, int, int]", (last.window, last.stride, last.dilation))
+    lanes = _lanes(problem)
+    if lanes is None or 0 in problem.window or not sliding.fits_table(problem.window, stride, dilation):
         return None
-    # The sums and one line's weights share 16 registers. Two vectors of channels use all of each cache line at once.
-    lanes, pixels = site.target.lanes, 7 if window[-1] == 7 else 8
-    shapes = [*[(2 * lanes, 4)] * (window[-1] <= 3), (lanes, pixels)] if adjacent else []
-    shape = next((it for it in shapes if dims.at_most(it[0], site.shape[1])), (1, pixels))
-    sweep = Sweep(window[-1], _setting(site, "strides")[-1], _setting(site, "dilations")[-1], *shape)
-    return sweep if math.prod(window[:-1]) * sweep.pitch <= MOST_ADDRESSES else None
-
-
-def _channelwise(site: Site, combine: Combine, weights: View | None) -> Channelwise:
-    sweep = _sweep(site, adjacent=_channel_step(site) == 1 and (weights is None or weights.strides[1] == 1))
-    assert sweep
-    return Channelwise(_image(site, site.shape[1]), sweep, combine, weights, _outlet(site, site.shape[1]).epilogue)
-
-
-def _depthwise(site: Site) -> Channelwise | None:
-    weights, channels = site.operands[1], _groups(site)
-    if _is_transposed(site) or weights.shape[:2] != (channels, 1) or not _sweep(site):
+    weights = problem.weights
+    if isinstance(weights, np.ndarray):
+        if (
+            problem.source.zero
+            and np.abs(weights).reshape(weights.shape[0] * weights.shape[1], -1).sum(1).max() * 255 >= 2**24
+        ):
+            return None  # float32 would round these sums of integers
+        weights = _by_tap(weights, lanes)
+    elif weights and not (weights := _live_by_tap(problem, weights)):
         return None
-    if weights.is_constant:
-        by_tap = weights.constant().reshape(channels, -1).T
-        # An odd number of cache lines between taps spreads them over the cache's sets.
-        pitch = (-(-channels // 16) | 1) * 16
-        held = Held(allocate_weights((len(by_tap), pitch), dtypes.FLOAT32), FLOAT32)
-        held.array[:, :channels] = by_tap
-        return _channelwise(site, Combine.WEIGHTED_SUM, View(held, 0, (Passed(pitch), 1)))
-    flat = Strided(weights.shape, weights.strides).reshape((channels, dims.product(weights.shape[2:])))
-    view = flat and replace(weights.view, strides=_passed_strides(flat.strides[::-1]))
-    return view and _channelwise(site, Combine.WEIGHTED_SUM, view)
+    # The sums and one line's weights share 16 registers.
+    pixels = 4 if lanes.count > problem.site.target.lanes else 7 if window == 7 else 8
+    sweep, filters = Sweep(window, stride, dilation, pixels), Passed(problem.filters * problem.groups)
+    return Sliding(problem.image(), filters, sweep, lanes, combine, weights, problem.outlet().epilogue)
 
 
-# As matrix products
-
-
-def _winograd(site: Site) -> WinogradConvolution | None:
-    is_plain = not _is_transposed(site) and _groups(site) == 1 and set(_setting(site, "strides")) == {1}
-    if not (is_plain and site.options.device_options.get("winograd", True)):
+def _lanes(problem: Problem) -> Lanes | None:
+    """None where the groups are better served by a matrix product."""
+    source, vector, total = problem.source, problem.site.target.lanes, problem.filters * problem.groups
+    # Two vectors use all of each cache line at once, if the registers allow.
+    widths = (2 * vector, vector) if dims.at_most(source.axes[-1].window, 3) else (vector,)
+    widths = tuple(it for it in widths if source.has_adjacent_channels and dims.at_most(it, total))
+    channels, filters = (1, 1) if problem.weights is None else (source.channels, problem.filters)
+    if channels == filters == 1:
+        return Lanes(max(widths, default=1))
+    if not (isinstance(problem.weights, np.ndarray) and source.has_adjacent_channels):
         return None
-    if not (site.operands[1].is_constant and _channel_step(site) == 1):
+    _, filters, channels, *window = problem.weights.shape
+    if not 0 < channels * problem.groups <= sliding.MOST_SHARED_CHANNELS:
         return None
-    weights = site.operands[1].constant()
-    tilings = choose_tilings(weights.shape, site.shape[0], site.shape[2:], _setting(site, "dilations"))
-    if tilings is None or not np.isfinite(weights).all():
+    if filters <= _FEW_FILTERS and channels % vector == 0:
+        return Lanes(vector, channels, filters, summed=True)
+    if problem.groups == 1:
+        is_narrow = channels <= _FEW_CHANNELS and math.prod(window) > 1 and (widths or filters <= _FEW_FILTERS)
+        return Lanes(max(widths, default=1), channels, filters) if is_narrow else None
+    if max(channels, filters) > _SMALL_GROUP:
         return None
-    filters, channels, *_ = weights.shape
-    held = transform_filters(weights, tilings, site.target)
-    return WinogradConvolution(_image(site, channels), Passed(filters), tilings, held, _outlet(site, filters))
+    fitting = (it for it in widths if filters % it == 0 or (it % filters == 0 and (it == vector or channels == 1)))
+    width = next(fitting, 1)
+    return Lanes(width, channels, filters) if width > 1 or filters <= _FEW_FILTERS else None
 
 
-def _direct(site: Site) -> DirectConvolution:
-    groups, weights = _groups(site), _grouped_weights(site)
-    channels, filters = site.operands[0].shape[1] // groups, site.shape[1] // groups
-    outlet = _outlet(site, filters)
-    # The packed weights' axes are [groups, phases, panels, depth, ...].
-    shallow = isinstance(weights, Held) and is_shallow(weights.array.shape[3], site.shape[0], site.shape[2:])
-    return DirectConvolution(
-        _image(site, channels),
-        Passed(groups),
-        Passed(filters),
-        weights,
-        _is_transposed(site),
-        _patches(site, channels),
-        shallow and outlet.takes_whole_vectors,
-        outlet,
+def _by_tap(weights: Array, lanes: Lanes) -> View:
+    """Constant weights with the axes [line, tap, channel, filter], in which those of one vector lie side by side."""
+    groups, filters, channels, *outer, window = weights.shape
+    by_tap = weights.reshape(groups * filters, channels, math.prod(outer), window).transpose(2, 3, 1, 0)
+    by_tap = by_tap.swapaxes(2, 3) if lanes.summed else by_tap
+    # An odd number of cache lines between vectors spreads them over the cache's sets.
+    held = allocate_weights((*by_tap.shape[:3], (-(-by_tap.shape[3] // 16) | 1) * 16), dtypes.FLOAT32)
+    held[..., : by_tap.shape[3]] = by_tap
+    strides = (held.swapaxes(2, 3) if lanes.summed else held).strides
+    return passed_view(View(Held(held, FLOAT32), 0, tuple(stride // held.itemsize for stride in strides)))
+
+
+def _live_by_tap(problem: Problem, weights: View) -> View | None:
+    """Depthwise weights that come at run time, with the axes that `_by_tap` gives."""
+    outer = problem.window[:-1]
+    lines = Strided(outer, weights.strides[3:-1]).reshape((dims.product(outer),))
+    return lines and passed_view(
+        View(weights.memory, weights.offset, (*lines.strides, weights.strides[-1], 0, weights.strides[0]))
     )
 
 
-def _grouped_weights(site: Site) -> Held | View:
-    """The weights with the axes [groups, filters, channels, *window], and packed if they are constant."""
-    weights, groups, transposed = site.operands[1], _groups(site), _is_transposed(site)
-    order = (0, 2, 1) if transposed else (0, 1, 2)
-    if not weights.is_constant:
-        strides = (weights.strides[0] * (weights.shape[0] // groups), *weights.strides)
-        return replace(weights.view, strides=_passed_strides([*(strides[axis] for axis in order), *strides[3:]]))
-    array = weights.constant()
-    grouped = array.reshape(groups, len(array) // groups, *array.shape[1:]).transpose(*order, *range(3, array.ndim + 1))
-    axes = zip(array.shape[2:], _setting(site, "strides"), _setting(site, "dilations"), strict=True)
-    return pack_filters(grouped, site.packer, [transposed_taps(*it) if transposed else [range(it[0])] for it in axes])
+def _winograd(problem: Problem) -> WinogradConvolution | None:
+    source, weights, site = problem.source, problem.weights, problem.site
+    is_plain = problem.groups == 1 and source.has_adjacent_channels and all(axis.stride == 1 for axis in source.axes)
+    if not (is_plain and isinstance(weights, np.ndarray) and site.options.device_options.get("winograd", True)):
+        return None
+    dilations = [cast("int", axis.dilation) for axis in source.axes]
+    tilings = choose_tilings(weights.shape[1:], source.batch, problem.counts, dilations)
+    if tilings is None or source.zero or not np.isfinite(weights).all():
+        return None
+    held = transform_filters(weights[0], tilings, site.target)
+    return WinogradConvolution(problem.image(), Passed(problem.filters), tilings, held, problem.outlet())
 
 
-def _patches(site: Site, channels: Dim) -> Patches:
-    source, axes = site.operands[0], _axes(site)
-    if _channel_step(site) != 1:
+def _direct(problem: Problem) -> DirectConvolution:
+    source, weights, outlet = problem.source, problem.weights, problem.outlet()
+    assert weights is not None
+    depth = source.channels * dims.product(problem.window)
+    shallow = not source.zero and outlet.has_adjacent_channels and is_shallow(depth, source.batch, problem.counts)
+    matrices: Held | View
+    if isinstance(weights, View):
+        matrices, shallow = passed_view(weights), False
+    else:
+        matrices = problem.site.packer.pack(
+            np.moveaxis(weights, (1, 2), (-1, -2)).reshape(problem.groups, cast("int", depth), weights.shape[1])
+        )
+    groups, filters = Passed(problem.groups), Passed(problem.filters)
+    return DirectConvolution(problem.image(), groups, filters, matrices, _patches(problem), shallow, outlet)
+
+
+def _patches(problem: Problem) -> Patches:
+    source, (*steps, _) = problem.source, problem.source.view.strides
+    if not source.has_adjacent_channels:
         return Patches.TAP_BY_TAP
-    pixels = Strided((source.shape[0], *source.shape[2:]), _pixel_steps(site))
-    step = pixels.strides[-1]
-    is_matrix = pixels.strides == tuple(step * rows for rows in Strided.dense(pixels.shape).strides)
-    is_pointwise = all((it.window, it.stride, it.before, it.count) == (1, 1, 0, it.size) for it in axes)
-    if is_pointwise and is_matrix and source.dtype == dtypes.FLOAT32:
+    rows = Strided.dense((source.batch, *(axis.size for axis in source.axes))).strides
+    is_pointwise = all((it.window, it.stride, it.before, it.count) == (1, 1, 0, it.size) for it in source.axes)
+    if is_pointwise and steps == [steps[-1] * it for it in rows] and source.view.element == FLOAT32:
         return Patches.IN_PLACE
-    return Patches.JOINED if axes[-1].dilation == 1 and step == channels else Patches.TAP_BY_TAP
+    return Patches.JOINED if source.axes[-1].dilation == 1 and steps[-1] == source.channels else Patches.TAP_BY_TAP

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS
 from mindrt_cpu.native.codegen import (
     FLOAT32,
+    INT16,
     INT64,
     Code,
     Pointer,
@@ -23,7 +24,7 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.product import STAGED_PITCH
 from mindrt_cpu.native.program import KernelCode, unravel
-from mindrt_cpu.native.tile import Rows
+from mindrt_cpu.native.tile import Rows, depths_per_step, sum_type
 from mindrt_cpu.native.windows.geometry import Image, Records, Span
 
 
@@ -36,23 +37,21 @@ def runs(start: Value, length: Value, run: Value) -> Iterator[tuple[Value, Value
 
 
 def copy_patches(
-    k: KernelCode,
-    image: Image,
-    source: Pointer,
-    spans: Sequence[Span],
-    pixels: Records,
-    rows: Value,
-    depths: tuple[Value, Value],
-    joined: bool,
+    k: KernelCode, image: Image, source: Pointer, pixels: Records, depths: tuple[Value, Value], joined: bool
 ) -> Rows:
-    """For each pixel, part of its window in the order [*taps, channels]. `depths` is its start and length."""
-    staged = k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH)
+    """For each pixel, part of its window in the order [*taps, channels]. `depths` is that part's start and length.
+
+    Bytes lose their zero and become int16, of which a row holds pairs.
+    """
+    staged, paired = k.scratch(sum_type(source.element), BLOCK_ROWS * STAGED_PITCH), depths_per_step(source.element)
     # Short rows lie close together, so that they stay in the level-1 cache.
-    pitch = (depths[1] + 31) & -16
-    routine = _CopyPatches(source.element, len(spans), k.target.lanes if image.has_adjacent_channels else 1, joined)
+    pitch = (ceil_divide(depths[1], paired) + 31) & -16
+    lanes = k.target.lanes * paired if image.has_adjacent_channels else 1
+    routine = _CopyPatches(source.element, len(image.axes), lanes, joined)
     layout = map(k.size, (image.view.strides[0], image.view.strides[-1], image.channels))
-    geometry = [getattr(span, field.name) for span in spans for field in fields(Span)]
-    k.call(routine, staged, pitch, pixels.table, rows, *depths, source, *layout, *geometry)
+    zero = image.zero.at(k).load().to(INT64) if image.zero else 0
+    geometry = [getattr(span, field.name) for span in image.spans(k) for field in fields(Span)]
+    k.call(routine, staged, pitch * paired, pixels.table, pixels.count, *depths, source, *layout, zero, *geometry)
     return Rows(staged, pitch)
 
 
@@ -66,6 +65,7 @@ class _CopyPatches:
 
     def emit(self, k: Code) -> None:
         staged, pitch, table, rows, start, length, source, batch_step, channel_step, channels = k.parameters(10)
+        (zero,), copied = k.parameters(1), FLOAT32 if self.element.is_float else INT16
         spans = [Span(*k.parameters(len(fields(Span)))) for _ in range(self.rank)]
         pixels = Records(k.pointer(table, INT64), self.rank + 1)
         pieces = self._list_pieces(k, spans, channels, channel_step, start, length)
@@ -73,23 +73,23 @@ class _CopyPatches:
             batch, *pixel = pixels[row]
             corner = [index * span.stride - span.before for index, span in zip(pixel, spans, strict=True)]
             window = k.pointer(source, self.element) + batch * batch_step + _offset(spans, corner)
-            patch = k.pointer(staged, FLOAT32) + row * pitch
+            patch = k.pointer(staged, copied) + row * pitch
             far = [index + (span.window - 1) * span.dilation for index, span in zip(corner, spans, strict=True)]
             with (
                 k.when(_all_held(spans, corner) & _all_held(spans, far), likely=True),
                 k.loop(0, pieces.count) as piece,
             ):
                 place, size, offset, *_ = pieces[piece]
-                self._copy(patch + place, window + offset, channel_step, size)
+                self._copy(patch + place, window + offset, channel_step, size, zero)
             with k.otherwise(), k.loop(0, pieces.count) as piece:
                 place, size, offset, skipped, *tap = pieces[piece]
                 with k.loop(0, size, k.target.lanes) as i:
-                    (patch + place + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
+                    (patch + place + i).store(k.constant(0, copied.times(k.target.lanes)))
                 *outer, last = map(operator.add, corner, tap)
                 first = last * channels + skipped
                 low, high = maximum(-first, 0), minimum(spans[-1].size * channels - first, size)
                 held = select(_all_held(spans, outer), high - low, 0) if outer else high - low
-                self._copy(patch + place + low, window + offset + low * channel_step, channel_step, held)
+                self._copy(patch + place + low, window + offset + low * channel_step, channel_step, held, zero)
 
     def _list_pieces(
         self, k: Code, spans: list[Span], channels: Value, channel_step: Value, start: Value, length: Value
@@ -97,26 +97,27 @@ class _CopyPatches:
         """For each run: its place in a row, its length, its offset in a window, the depths cut off it, and its tap."""
         windows = [span.window for span in spans]
         run, extents = (channels * windows[-1], [*windows[:-1], k.index(1)]) if self.joined else (channels, windows)
-        pieces = Records.with_room(k, BLOCK_DEPTH, 4 + self.rank)
+        pieces = Records.with_room(k, BLOCK_DEPTH * depths_per_step(self.element), 4 + self.rank)
         with runs(start, length, run) as (number, first, size):
             tap = [index * span.dilation for index, span in zip(unravel(number, extents), spans, strict=True)]
             skipped = first - number * run
             pieces.append(first - start, size, _offset(spans, tap) + skipped * channel_step, skipped, *tap)
         return pieces
 
-    def _copy(self, target: Pointer, source: Pointer, step: Value, count: Value) -> None:
+    def _copy(self, target: Pointer, source: Pointer, step: Value, count: Value, zero: Value) -> None:
         k, lanes = target.code, self.lanes
-        if lanes == 1:
-            with k.loop(0, count) as i:
-                target[i] = source[i * step]
-            return
-        with k.when(count >= lanes, likely=True):
+
+        def move(place: Value, lanes: int) -> None:
+            value = (source + (place * step if self.lanes == 1 else place)).load(lanes)
+            (target + place).store(value if self.element.is_float else value.to(INT16) - zero.to(INT16))
+
+        with k.when((count >= lanes) & (lanes > 1), likely=True):
             # The last vector overlaps its neighbour, so nothing past the run is read.
             with k.loop(0, count - lanes, lanes) as i:
-                (target + i).store((source + i).load(lanes))
-            (target + count + -lanes).store((source + count + -lanes).load(lanes))
+                move(i, lanes)
+            move(count - lanes, lanes)
         with k.otherwise(), k.loop(0, count) as i:
-            target[i] = source[i]
+            move(i, 1)
 
 
 def _offset(spans: Sequence[Span], position: Sequence[Value]) -> Value:

@@ -6,20 +6,20 @@ tile is part of the kernel: it crosses all the columns of a few rows, and its ep
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from mindrt_cpu.native.blocks import Block, Panels
-from mindrt_cpu.native.codegen import CACHE_LINE, Value, ceil_divide, clamp, maximum, minimum
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Pointer, Value, ceil_divide, clamp, maximum, minimum
 from mindrt_cpu.native.program import KernelCode
 from mindrt_cpu.native.tile import Rows, Tile
-from mindrt_cpu.native.windows.geometry import Outlet
+from mindrt_cpu.native.windows.geometry import Outlet, Records
 
 DEEPEST = 256
 _MOST_WEIGHTS = 48_000
 """In a chunk. Every tile of rows reads them all, so they must stay in the level-2 cache."""
 _LEAST_WORK = 100_000
 _CHUNKS_PER_THREAD = 8
-_UNROLLED = 2
+_TILES_AHEAD = 2
 
 
 def split_shallow(k: KernelCode, matrices: Value, rows: Value, columns: Value, depth: Value) -> Block:
@@ -42,28 +42,40 @@ def multiply_shallow(
     left: Rows,
     right: Panels,
     outlet: Outlet,
-    place_of: Callable[[Value], list[Value]],
+    pixels: Records,
+    channel: Value,
 ) -> None:
-    """`place_of(row)` is the position of a row's first result. The columns are whole vectors."""
+    """`pixels` has the position of each of the block's rows, and column 0 is that `channel`."""
     tile_rows, lanes, width = k.target.tile_rows, k.target.lanes, k.target.panel_width
-    end, line = block.first_column + block.columns, CACHE_LINE // left.start.element.itemsize
     with k.loop(0, block.rows, tile_rows) as first:
         # The last tile repeats its last row, and writes the same results again.
         rows = [minimum(first + row, block.rows - 1) for row in range(tile_rows)]
-        starts = [left.after(row).start.pinned() for row in rows]
-        places = [place_of(block.first_row + row) for row in rows]
-        with k.loop(0, depth * tile_rows, line) as offset:
-            (left.after(first + 2 * tile_rows).start + offset).prefetch()
-        with k.blocks(block.first_column, end, width) as (column, count):
-            for *pixel, across, channel in places:
-                outlet.prefetch(k, [*pixel, across + 2 * tile_rows], channel + column)
-            tile, panel, whole = Tile(k, tile_rows), right.panel(column, count, k.index(0), depth), depth & -_UNROLLED
-            with k.loop(0, whole, _UNROLLED) as i:
-                for step in (i + offset for offset in range(_UNROLLED)):
-                    tile.step([start + step for start in starts], panel + step * width)
-            with k.when(whole < depth):
-                tile.step([start + whole for start in starts], panel + whole * width)
+        starts, places = [left.after(row).start.pinned() for row in rows], [pixels[row] for row in rows]
+        with k.loop(0, depth * tile_rows, CACHE_LINE // FLOAT32.itemsize) as offset:
+            (left.after(first + _TILES_AHEAD * tile_rows).start + offset).prefetch()
+        with k.blocks(block.first_column, block.first_column + block.columns, width) as (column, count):
+            for *line, across in places:
+                outlet.prefetch(k, [*line, across + _TILES_AHEAD * tile_rows], channel + column)
+            tile = _multiply(k, starts, right.panel(column, count, k.index(0), depth), depth)
             for vector in range(k.target.tile_vectors):
-                with k.when(count > vector * lanes, likely=True):
-                    for (*pixel, channel), sums in zip(places, tile.sums, strict=True):
+                with k.when(count >= (vector + 1) * lanes, likely=True):
+                    for pixel, sums in zip(places, tile.sums, strict=True):
                         outlet.epilogue.finish(k, (*pixel, channel + column + vector * lanes), sums[vector].get(), None)
+            if outlet.ragged:
+                with k.when((rest := count & (lanes - 1)) > 0):
+                    tile.store(stored := k.stack(FLOAT32, tile_rows * width))
+                    with k.loop(0, minimum(block.rows - first, tile_rows)) as row:
+                        done = count - rest
+                        outlet.deliver(
+                            k, pixels[first + row], channel + column + done, stored + row * width + done, rest
+                        )
+
+
+def _multiply(k: KernelCode, rows: Sequence[Pointer], panel: Pointer, depth: Value) -> Tile:
+    tile, width, pairs = Tile(k, len(rows)), k.target.panel_width, depth & -2
+    with k.loop(0, pairs, 2) as i:
+        for step in (i, i + 1):
+            tile.step([row + step for row in rows], panel + step * width)
+    with k.when(pairs < depth):
+        tile.step([row + pairs for row in rows], panel + pairs * width)
+    return tile

@@ -219,17 +219,26 @@ def _transform(
     write: Callable[[int, Value], None],
 ) -> None:
     """Apply a transform along each axis of a grid of vectors. A step has the axis's size before and after it."""
-    shape = [size for size, _, _ in steps]
+    shape, lanes = [size for size, _, _ in steps], k.target.lanes
+
+    def read_from(grid: Pointer) -> Callable[[int], Value]:
+        return lambda place: (grid + place * lanes).load(lanes)
+
+    def lines_along(axis: int) -> list[list[int]]:
+        places = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axis, -1)
+        return [list(map(int, line)) for line in places.reshape(-1, shape[axis])]
+
     for axis, (_, size, apply) in reversed(list(enumerate(steps))):
-        before = np.arange(math.prod(shape)).reshape(shape)
-        shape[axis] = size
-        after, lanes = np.arange(math.prod(shape)).reshape(shape), k.target.lanes
+        before, shape[axis] = lines_along(axis), size
         # A grid does not fit the registers. Pinning its place keeps LLVM from trying, and from spilling at random.
-        grid = k.stack(FLOAT32, after.size * lanes).pinned()
-        for sources, targets in zip(*(np.moveaxis(it, axis, -1).reshape(-1, it.shape[axis]) for it in (before, after))):
-            for place, value in zip(targets.tolist(), apply(list(map(read, sources.tolist()))), strict=True):
-                (grid + place * lanes).store(value) if axis else write(place, value)
-        read = functools.partial(lambda grid, place: (grid + place * lanes).load(lanes), grid)
+        grid = k.stack(FLOAT32, math.prod(shape) * lanes).pinned()
+        for sources, targets in zip(before, lines_along(axis), strict=True):
+            for place, value in zip(targets, apply(list(map(read, sources))), strict=True):
+                if axis:
+                    (grid + place * lanes).store(value)
+                else:
+                    write(place, value)
+        read = read_from(grid)
 
 
 @dataclass(frozen=True)
@@ -244,12 +253,12 @@ class _ToPoints:
         addresses, lanes = k.pointer(table, INT64), k.target.lanes
         with k.loop(0, channels, lanes) as first:
             channel = minimum(first, channels - lanes)
-            cursor = [k.pointer(target, FLOAT32) + channel]
+            transformed = k.pointer(target, FLOAT32) + channel
             _transform(
                 k,
                 [(it.points, it.points, it.to_points) for it in self.tilings],
                 lambda place: (k.pointer(addresses[place], self.element) + channel).load(lanes),
-                lambda place, value: (cursor[0] + step * place).store(value),
+                lambda place, value: (transformed + step * place).store(value),
             )
 
 
