@@ -113,6 +113,19 @@ def test_nan_wins_an_extreme_wherever_it_lies():
     compare(native, plain, [np.where(np.eye(37, 41), np.nan, 1).astype(np.float32)])
 
 
+def test_a_vast_empty_tensor_takes_no_time():
+    model = mindrt.load(graph_of(lambda x: op.softmax(x, axes=(1,)), "float32[a, b]"))
+    assert model.run({"input_0": np.empty((2**44, 0), np.float32)}, timeout=60)["output_0"].shape == (2**44, 0)
+
+
+def test_the_parts_of_a_concatenation_share_one_kernel():
+    model = load_guarded(
+        graph_of(lambda *parts: op.concat(*parts, axis=1), *(f"int16[n, {32 * it}]" for it in (1, 2, 5)))
+    )
+    (step,) = model._main.program.steps.values()
+    assert len({part.program.function.symbol for part in step.kernel.parts}) == 1
+
+
 def test_a_long_sum_keeps_its_accuracy():
     model = load_guarded(graph_of(lambda x: op.reduce_sum(x, axes=(0,)), "float32[n]"))
     total = model.run({"input_0": np.full(3_000_000, 0.1, np.float32)})["output_0"]

@@ -1,5 +1,7 @@
 """mindrt's CPU backend. This is its entry point, which imports the kernels only when the device is opened."""
 
+import os
+
 from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, hookimpl
 
 INTERFACE_VERSION = 1
@@ -10,7 +12,7 @@ def _open(options: Options) -> DeviceContext:
     for name in _SWITCHES:
         if (setting := options.device_options.get(name, True)) not in (True, False):
             raise InputError(f"the device option {name!r} must be True or False, not {setting!r}.")
-    if options.device_options.get("native", True):
+    if options.device_options.get("native", os.name == "posix")  # the pool is written on POSIX threads:
         from mindrt_cpu.native.device import NativeDevice
 
         return NativeDevice(options)

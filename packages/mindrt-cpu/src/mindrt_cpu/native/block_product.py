@@ -5,7 +5,7 @@ They are packed like any panel, but each element is a 32-bit word that holds a c
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,7 +14,7 @@ import numpy as np
 from mindrt.backend import dtypes
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.codegen import FLOAT32, INT32, Code, Pointer, Type, Value, ceil_divide, multiply_add
-from mindrt_cpu.native.product import SUMMED_IN_FLOAT32, thin_or_tiled
+from mindrt_cpu.native.product import SUMMED_IN_FLOAT32, Reading, thin_or_tiled
 from mindrt_cpu.native.program import Description, Held, KernelCode
 from mindrt_cpu.native.site import Recipe, Site
 
@@ -89,6 +89,7 @@ class _Blocks:
     scales: Held
     zeros: Held
 
+    reading = Reading.PANELS
     least_columns = 32
 
     def at(self, k: KernelCode, column: Value) -> tuple[Pointer, ...]:
@@ -103,18 +104,9 @@ class _Blocks:
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
         return _ExpandedPanels(k, self)
 
-    def multiply(
-        self,
-        k: KernelCode,
-        batch: Sequence[Value],
-        sums: Pointer,
-        row: Pointer,
-        depth: Value,
-        first: Value,
-        count: Value,
-    ) -> None:
-        with k.loop(0, count, k.target.panel_width) as column:
-            k.call(_MultiplyRow(self.format), sums + column, row, *self.at(k, first + column), self.blocks)
+    def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
+        with k.loop(0, block.columns, k.target.panel_width) as column:
+            k.call(_MultiplyRow(self.format), sums + column, row, *self.at(k, block.first_column + column), self.blocks)
 
 
 @dataclass(frozen=True, eq=False)

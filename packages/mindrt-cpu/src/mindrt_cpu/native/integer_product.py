@@ -10,7 +10,7 @@ import numpy as np
 from mindrt.backend import Dim, dims
 from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
 from mindrt_cpu.native.codegen import INT16, INT32, Pointer, Value, minimum
-from mindrt_cpu.native.product import STAGED_PITCH, Packed, Product, Right
+from mindrt_cpu.native.product import STAGED_PITCH, Packed, Product, Reading, Right
 from mindrt_cpu.native.program import KernelCode, View
 from mindrt_cpu.native.site import Operand, Recipe, Site
 from mindrt_cpu.native.tile import Rows
@@ -47,6 +47,8 @@ class _CentredRows(_Centred):
 
 @dataclass(frozen=True)
 class _CentredColumns(_Centred):
+    reading = Reading.PANELS
+
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
         return _CopiedPairs(k, self, block.batch)
 

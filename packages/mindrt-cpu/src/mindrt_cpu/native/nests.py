@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
 
@@ -24,7 +24,7 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.panels import copy_transposed
-from mindrt_cpu.native.program import KernelCode, unravel
+from mindrt_cpu.native.program import KernelCode, Passed, multiple_of, unravel
 from mindrt_cpu.native.steps import Body, Point, element_of, needed_for
 
 _CHUNK_ELEMENTS = 8192
@@ -36,6 +36,7 @@ _WORTH_MASKING = 8
 """Fewer steps are done faster element by element than on part of a vector."""
 _TURNED_ROWS, _TURNED_COLUMNS = 64, 128
 _MOST_TURNED = 4
+_LEAST_PASSED = 32
 _WORTH_PARKING = 3
 """So many steps cost more than a store and a load."""
 
@@ -47,10 +48,9 @@ def describe_loops(body: Body) -> Loops | TransposingLoops:
     if not nest.reduced:
         for across in axes[:-1]:
             if min(map(dims.typical, (nest.extents[across], nest.extents[-1]))) >= 8 and _crossing_loads(nest, across):
-                return TransposingLoops(
-                    body.reordered(sorted(axes, key=lambda axis: (axis == kept - 1, axis == across)))
-                )
-        return Loops(body, lanes_reduced=False)
+                order = sorted(axes, key=lambda axis: (axis == kept - 1, axis == across))
+                return TransposingLoops(_general(body.reordered(order)))
+        return Loops(_general(body), lanes_reduced=False)
 
     def merit(axis: int) -> tuple[bool, int, int]:
         strides = [access.strides[axis] for access in nest.accesses()]
@@ -58,7 +58,26 @@ def describe_loops(body: Body) -> Loops | TransposingLoops:
 
     best = max(axes, key=merit)
     order = sorted(axes, key=lambda axis: (axis >= kept, axis == best))
-    return Loops(body.reordered(order), lanes_reduced=best >= kept)
+    return Loops(_general(body.reordered(order)), lanes_reduced=best >= kept)
+
+
+def _general(body: Body) -> Body:
+    """`body` with its large numbers as arguments. The parts of a concatenation, say, then share one kernel."""
+    nest, kept = body.nest, len(body.nest.extents) - body.nest.reduced
+    lane_axes = kept - 1, len(nest.extents) - 1
+
+    def passed(size: Dim, multiple: int = 1) -> Dim:
+        return size if isinstance(size, int) and abs(size) < _LEAST_PASSED else Passed(size, multiple)
+
+    def moved(access: loops.Access) -> loops.Access:
+        # A stride along the vectors stays known, since it decides how they are loaded.
+        strides = (it if axis in lane_axes else passed(it) for axis, it in enumerate(access.strides))
+        return loops.Access(tuple(strides), Passed(access.offset), access.indirect)
+
+    extents = (*(passed(extent, multiple_of(extent)) for extent in nest.extents[:kept]), *nest.extents[kept:])
+    steps = tuple(replace(it, access=moved(it.access)) if isinstance(it, loops.Load) else it for it in nest.steps)
+    stores = tuple(replace(store, access=moved(store.access)) for store in nest.stores)
+    return replace(body, nest=LoopNest(extents, steps, stores, nest.reduced))
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,10 @@ class Loops:
         extents = [k.size(extent) for extent in nest.extents]
         row_axes, columns = (kept, k.index(1)) if self.lanes_reduced else (kept - 1, extents[kept - 1])
         rows = reduce(Value.__mul__, extents[:row_axes], k.index(1))
-        budget = _CHUNK_ELEMENTS // reduce(Value.__mul__, extents[kept:], k.index(1))
+        length = reduce(Value.__mul__, extents[kept:], k.index(1))
+        if not any(store.per_row for store in nest.stores):
+            rows = select(length > 0, rows, 0)
+        budget = _CHUNK_ELEMENTS // length
         breadth = maximum(budget & -_WIDEST_VECTOR, _WIDEST_VECTOR)
         height = maximum(budget // minimum(columns, breadth), 1)
         row_block, column_block = k.split(ceil_divide(rows, height), ceil_divide(columns, breadth))

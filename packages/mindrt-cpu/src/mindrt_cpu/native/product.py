@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
-from mindrt.backend import Dim, dims, dtypes
+from mindrt.backend import Dim, DType, dims, dtypes
 from mindrt_cpu.native.blocks import (
     BLOCK_DEPTH,
     BLOCK_ROWS,
@@ -29,11 +31,22 @@ from mindrt_cpu.native.tile import Rows
 SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
 STAGED_PITCH = BLOCK_DEPTH + 16
 """Elements between copied rows. The extra line keeps them out of each other's cache sets."""
+_PANELS_FOR_A_COPY = 8
 _COPIED_COLUMNS = 64
 _ROWS_AHEAD = 12
 _LONGEST_STAGED_ROW = 1 << 16
 _THIN_CHUNK_WEIGHTS = 1 << 15
 _THIN_CHUNK_COLUMNS = 1024
+
+
+class Reading(enum.Enum):
+    """The order in which a right operand is best read."""
+
+    PANELS = enum.auto()
+    ROWS = enum.auto()
+    """Several panels are copied at once, so a chunk should have several."""
+    COLUMNS = enum.auto()
+    """Each panel is costly to copy, and follows the last in memory."""
 
 
 class Left(Protocol):
@@ -49,6 +62,9 @@ class Left(Protocol):
 class Right(Protocol):
     """A product's right operand."""
 
+    @property
+    def reading(self) -> Reading: ...
+
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels: ...
 
 
@@ -59,17 +75,8 @@ class ThinRight(Right, Protocol):
     def least_columns(self) -> int:
         """How many columns it wants at a time. They start at a multiple of this."""
 
-    def multiply(
-        self,
-        k: KernelCode,
-        batch: Sequence[Value],
-        sums: Pointer,
-        row: Pointer,
-        depth: Value,
-        first: Value,
-        count: Value,
-    ) -> None:
-        """Add to `sums` the product of a dense float32 row with `count` columns."""
+    def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
+        """Add to `sums` the product of a dense float32 row with a block's columns."""
 
 
 @dataclass(frozen=True)
@@ -88,20 +95,15 @@ class Product:
     def emit(self, k: KernelCode) -> None:
         steps, (*batch, rows, columns) = k.size(self.steps), map(k.size, self.shape)
         rows *= (rows >= self.least_rows).to(INT64)
-        by_columns = isinstance(self.right, Strided) and self.right.view.strides[-1] != 1 and not self.left.is_copied
-        least_panels = 8 if self.left.is_copied or (isinstance(self.right, Strided) and not by_columns) else 1
+        reading, is_copied = self.right.reading, self.left.is_copied
+        by_columns = reading is Reading.COLUMNS and not is_copied
+        least_panels = _PANELS_FOR_A_COPY if is_copied or reading is Reading.ROWS else 1
         block = split_product(
             k, batch, rows, columns, steps, least_panels, TALL_BLOCK_ROWS if by_columns else BLOCK_ROWS
         )
-        is_whole = self.shape[-1] % k.target.panel_width == 0
-        (multiply_columns if by_columns else multiply_block)(
-            k,
-            block,
-            steps,
-            lambda start, length: self.left.rows(k, block, start, length),
-            self.right.panels(k, block, steps),
-            BatchResults(k, self.epilogue, block.batch, is_whole),
-        )
+        results = BatchResults(k, self.epilogue, block.batch, is_whole=self.shape[-1] % k.target.panel_width == 0)
+        multiply = multiply_columns if by_columns else multiply_block
+        multiply(k, block, steps, partial(self.left.rows, k, block), self.right.panels(k, block, steps), results)
 
 
 @dataclass(frozen=True)
@@ -119,13 +121,16 @@ class ThinProduct:
         depth, (*batch, rows, columns) = k.size(self.depth), map(k.size, self.shape)
         lanes, least = k.target.lanes, self.right.least_columns
         breadth = clamp(_THIN_CHUNK_WEIGHTS // depth & -least, least, _THIN_CHUNK_COLUMNS)
-        *position, block = k.split(*batch, ceil_divide(columns, breadth) * (rows <= self.most_rows).to(INT64))
-        first, count = block * breadth, minimum(columns - block * breadth, breadth)
+        *position, part = k.split(
+            *batch, ceil_divide(columns, breadth) * ((rows > 0) & (rows <= self.most_rows)).to(INT64)
+        )
+        first, count = part * breadth, minimum(columns - part * breadth, breadth)
         sums = k.scratch(FLOAT32, _THIN_CHUNK_COLUMNS)
         with k.loop(0, rows) as row:
             with k.loop(0, count, lanes) as column:
                 (sums + column).store(k.constant(0, FLOAT32.times(lanes)))
-            self.right.multiply(k, position, sums, self.left.row(k, position, row, depth), depth, first, count)
+            block = Block(position, row, k.index(1), first, count)
+            self.right.multiply(k, sums, self.left.row(k, position, row, depth), depth, block)
             with k.blocks(0, count, lanes) as (column, present):
                 results, existing = (sums + column).load(lanes), None if self.shape[-1] % lanes == 0 else present
                 self.epilogue.finish(k, (*position, row, first + column), results, existing)
@@ -176,6 +181,7 @@ class Packed:
     """Constant matrices, as `Packer.view` gives them."""
 
     view: View
+    reading = Reading.PANELS
 
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
         return PackedPanels(self.view.at(k, *block.batch), steps)
@@ -187,9 +193,13 @@ class Strided:
 
     view: View
 
+    @property
+    def reading(self) -> Reading:
+        return Reading.ROWS if self.view.strides[-1] == 1 else Reading.COLUMNS
+
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
         matrix, (down, across) = self.view.at(k, *block.batch), map(k.stride, self.view.strides[-2:])
-        if self.view.strides[-1] == 1:
+        if self.reading is Reading.ROWS:
             return _CopiedRows(k, matrix, down, block)
         return _GatheredColumns(k, matrix, down, across)
 
@@ -197,18 +207,11 @@ class Strided:
     def least_columns(self) -> int:
         return 16 if self.view.strides[-2] == 1 else 256
 
-    def multiply(
-        self,
-        k: KernelCode,
-        batch: Sequence[Value],
-        sums: Pointer,
-        row: Pointer,
-        depth: Value,
-        first: Value,
-        count: Value,
-    ) -> None:
+    def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
         down, across = map(k.stride, self.view.strides[-2:])
-        multiply_row(sums, row, self.view.at(k, *batch, 0, first), (down, across), (depth, count))
+        multiply_row(
+            sums, row, self.view.at(k, *block.batch, 0, block.first_column), (down, across), (depth, block.columns)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,7 +262,7 @@ def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Des
     """A product of floats as whichever of the two kernels its number of rows may call for."""
     operand, rows = site.operands[0], site.shape[-2]
     left, depth = FloatRows(operand.view), operand.shape[-1]
-    if dims.at_most(most_thin_rows + 1, rows) or (left.is_copied and not dims.at_most(depth, _LONGEST_STAGED_ROW)):
+    if dims.at_most(most_thin_rows + 1, rows) or not _has_whole_rows(operand.dtype, operand.strides[-1], depth):
         most_thin_rows = 0
     thin = ThinProduct(site.shape, depth, left, right, site.epilogue(), most_thin_rows)
     tiled = Product(site.shape, depth, left, right, site.epilogue(), most_thin_rows + 1)
@@ -268,29 +271,28 @@ def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Des
     return [thin] if dims.at_most(rows, most_thin_rows) else [thin, tiled]
 
 
-def _turned(site: Site) -> ThinProduct | None:
+def _turned(site: Site) -> ThinProduct:
     """A product of one or two columns, which would leave a tile almost empty, as its thin transpose."""
     (left, right), (*batch, rows, columns) = site.operands, site.shape
     order, depth = (*range(len(batch)), len(batch) + 1, len(batch)), left.shape[-1]
     new_left, new_right = (replace(it.view, strides=tuple(it.strides[axis] for axis in order)) for it in (right, left))
-    if FloatRows(new_left).is_copied and not dims.at_most(depth, _LONGEST_STAGED_ROW):
-        return None
     return ThinProduct((*batch, columns, rows), depth, FloatRows(new_left), Strided(new_right), site.epilogue(order), 2)
 
 
 def _describe(site: Site) -> list[Description]:
     left, right = site.operands
-    if (
-        dims.at_most(site.shape[-1], 2)
-        and dims.typical(left.shape[-1]) >= 32
-        and left.strides[-1] == 1
-        and (turned := _turned(site))
-    ):
-        return [turned]
+    depth = left.shape[-1]
+    is_slim = dims.at_most(site.shape[-1], 2) and dims.typical(depth) >= 32 and left.strides[-1] == 1
+    if is_slim and _has_whole_rows(right.dtype, right.strides[-2], depth):
+        return [_turned(site)]
     if not right.is_constant:
         return thin_or_tiled(site, Strided(right.view), most_thin_rows=2 if 1 in right.strides[-2:] else 0)
-    packed = Packed(right.packed())
-    return [Product(site.shape, left.shape[-1], FloatRows(left.view), packed, site.epilogue())]
+    return [Product(site.shape, depth, FloatRows(left.view), Packed(right.packed()), site.epilogue())]
+
+
+def _has_whole_rows(dtype: DType, stride: Dim, depth: Dim) -> bool:
+    """Whether `FloatRows.row` can give such rows."""
+    return (dtype == dtypes.FLOAT32 and stride == 1) or dims.at_most(depth, _LONGEST_STAGED_ROW)
 
 
 def _objection(site: Site) -> str | None:

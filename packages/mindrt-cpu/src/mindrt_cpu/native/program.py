@@ -25,6 +25,7 @@ from mindrt_cpu.native.jit import Compiler, Function
 from mindrt_cpu.native.target import Target
 
 PLANNING = -1
+MOST_ARGUMENTS = 1024
 SCRATCH_BYTES = 2 << 20
 """What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
 _PLAIN = (int, float, str, bytes, enum.Enum, Type, Operator, np.generic, np.dtype, type(None))
@@ -57,11 +58,13 @@ class Held:
 class Passed(Expression):
     """A size with an argument of its own, even if it is known, so that kernels which differ in it share their code."""
 
-    __slots__ = ("dim",)
+    __slots__ = ("dim", "multiple")
 
-    def __init__(self, dim: Dim) -> None:
+    def __init__(self, dim: Dim, multiple: int = 1) -> None:
         super().__init__((dim,), dim.bounds if isinstance(dim, Expression) else (dim, dim))
         self.dim = dim
+        self.multiple = multiple
+        """What the code may take it to be a multiple of."""
 
     def evaluate(self, lookup: Callable[[Dim], int]) -> int:
         return lookup(self.dim)
@@ -176,6 +179,8 @@ class Program:
 
 def compile_program(description: Description, compiler: Compiler) -> Program:
     structure, arguments = _analyse(description)
+    if len(arguments) > MOST_ARGUMENTS:
+        raise ValueError(f"a native kernel takes at most {MOST_ARGUMENTS} arguments, not {len(arguments)}")
     return Program(compiler.function(structure, functools.partial(KernelCode, description, compiler.target)), arguments)
 
 
@@ -189,7 +194,7 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
         if isinstance(part, tuple):
             return f"({','.join(map(spell, part))})"
         if isinstance(part, Expression):
-            return f"{_multiple(part)}${places.setdefault(part, len(places))}"
+            return f"{multiple_of(part)}${places.setdefault(part, len(places))}"
         if isinstance(part, Buffer | Held):
             return f"@{places.setdefault(part, len(places))}:{part.element!r}"
         return type(part).__qualname__ + spell(tuple(_fields(part).values()))
@@ -201,7 +206,7 @@ def _anonymous(part: T, stand_ins: dict[Expression, Dim]) -> T:
     """`part` with sizes of which nothing is known but what `_analyse` spells, since its code will serve others too."""
     result: object = part
     if isinstance(part, Expression):
-        result = stand_ins.setdefault(part, Symbol("size", bounds=(-(2**63), 2**63)) * _multiple(part))
+        result = stand_ins.setdefault(part, Symbol("size", bounds=(-(2**63), 2**63)) * multiple_of(part))
     elif isinstance(part, tuple):
         result = tuple(_anonymous(it, stand_ins) for it in part)
     elif dataclasses.is_dataclass(part) and not isinstance(part, (*_PLAIN, Buffer, Held, type)):
@@ -216,6 +221,6 @@ def _fields(part: object) -> dict[str, object]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _multiple(size: Expression) -> int:
+def multiple_of(size: Dim) -> int:
     """What a size is sure to be a multiple of. It spares many kernels their code for part of a vector."""
-    return 1 if isinstance(size, Passed) else next(factor for factor in (32, 8, 1) if size % factor == 0)
+    return size.multiple if isinstance(size, Passed) else next(factor for factor in (32, 8, 1) if size % factor == 0)

@@ -14,16 +14,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mindrt.backend import Array, Dim
-from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value
+from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value, clamp, minimum
 from mindrt_cpu.native.jit import Compiler, Function
 from mindrt_cpu.native.pool import Pages, Share, Work, now, process_pool
-from mindrt_cpu.native.program import PLANNING, SCRATCH_BYTES, Argument, Buffer, Fault, Held, Passed, Program
+from mindrt_cpu.native.program import (
+    MOST_ARGUMENTS,
+    PLANNING,
+    SCRATCH_BYTES,
+    Argument,
+    Buffer,
+    Fault,
+    Held,
+    Passed,
+    Program,
+)
 
-MOST_ARGUMENTS = 1024
 _TURN_NANOSECONDS = 20_000_000
 """How often a walk returns to Python, where Ctrl-C, cancellation and deadlines are seen."""
-_CHUNKS_PER_THREAD = 128
-"""How much of a long kernel runs between two looks at the clock."""
+_FIRST_BATCH = 32
+"""Chunks for each thread before the first look at the clock. Most kernels have no more."""
 _NO_ARRAY = -1
 _DATA_WORD = object.__basicsize__ // 8
 """Where an ndarray keeps the address of its data. Every extension module compiles this in, so NumPy cannot move it."""
@@ -40,7 +49,9 @@ class _Frame(enum.IntEnum):
     CURSOR = 5
     """The word of the table at which the next kernel starts."""
     CHUNK = 6
-    FAULT = 7
+    BATCH = 7
+    """How many chunks each thread gets between two looks at the clock."""
+    FAULT = 8
     ARRAYS = FAULT + len(Fault)
 
 
@@ -62,14 +73,20 @@ class _Walk:
             with k.loop(0, count) as place:
                 arguments[place] = self._argument(k, entry + 2 + place * 3, frame)
             chunks = k.call(function, arguments, PLANNING, threads, scratch, fault)
-            with k.blocks(frame[_Frame.CHUNK], chunks, threads * _CHUNKS_PER_THREAD) as (first, length):
-                with k.when(fault[Fault.SITE].differs(0) | (now(k) > end_of_turn) & (first > frame[_Frame.CHUNK])):
-                    frame[_Frame.CHUNK] = first
-                    k.give(0)
+            with k.loop_while(lambda: (frame[_Frame.CHUNK] < chunks) & fault[Fault.SITE].equals(0)):
+                first, batch, began = frame[_Frame.CHUNK], frame[_Frame.BATCH], now(k)
+                length = minimum(chunks - first, threads * batch)
                 k.call(Share(), frame[_Frame.POOL], function, arguments, first, length, threads, scratch, fault)
+                frame[_Frame.CHUNK] = first + length
+                with k.when((first + length < chunks) & fault[Fault.SITE].equals(0)):
+                    ended = now(k)
+                    frame[_Frame.BATCH] = clamp(batch * _TURN_NANOSECONDS // (ended - began), 2, 8 * batch)
+                    with k.when(ended > end_of_turn):
+                        k.give(0)
             with k.when(fault[Fault.SITE].differs(0)):
                 k.give(0)
             frame[_Frame.CURSOR], frame[_Frame.CHUNK] = frame[_Frame.CURSOR] + 2 + count * 3, 0
+            frame[_Frame.BATCH] = _FIRST_BATCH
             with k.when(now(k) > end_of_turn):
                 k.give(0)
         k.give(1)
@@ -147,8 +164,8 @@ class Tape:
         """Run every kernel on `arrays`, which are dense. `check` is called now and then, and may raise to stop."""
         pool = process_pool()
         table, threads = self._table.buffer_info()[0], pool.enlist(threads, self._work)
-        header = (table, sizes.buffer_info()[0], pool.address, threads, _caller.scratch.address, 0, 0, 0, 0)
-        frame = array("q", [*header, *map(id, arrays)])
+        header = (table, sizes.buffer_info()[0], pool.address, threads, _caller.scratch.address, 0, 0, _FIRST_BATCH)
+        frame = array("q", [*header, 0, 0, *map(id, arrays)])
         while not self._walk(frame.buffer_info()[0]):
             if site := frame[_Frame.FAULT + Fault.SITE]:
                 raise TapeFault(self._starts.index(frame[_Frame.CURSOR]), site - 1, frame[_Frame.FAULT + Fault.VALUE])
