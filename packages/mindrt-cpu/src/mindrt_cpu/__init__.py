@@ -12,7 +12,8 @@ def _open(options: Options) -> DeviceContext:
     for name in _SWITCHES:
         if (setting := options.device_options.get(name, True)) not in (True, False):
             raise InputError(f"the device option {name!r} must be True or False, not {setting!r}.")
-    if options.device_options.get("native", os.name == "posix")  # the pool is written on POSIX threads:
+    # The pool is written on POSIX threads.
+    if options.device_options.get("native", os.name == "posix"):
         from mindrt_cpu.native.device import NativeDevice
 
         return NativeDevice(options)
