@@ -21,6 +21,7 @@ from mindrt_cpu.native.codegen import (
     INT64,
     UINT8,
     Code,
+    Pointer,
     Type,
     Value,
     ceil_divide,
