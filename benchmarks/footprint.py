@@ -62,6 +62,7 @@ def measure(settings: Settings) -> Iterator[Table]:
             "Peak (MB)",
             "onnxruntime (MB)",
             "Peak over onnxruntime's",
+            "With a warm cache",
             "Compilations for new shapes",
         ],
         note="Times run from the start of a new Python process to its first result, with an empty and a warm kernel "
@@ -80,5 +81,6 @@ def measure(settings: Settings) -> Iterator[Table]:
             )
         peak = max(cold.megabytes, warm.megabytes)
         times = [life.seconds_to_result for life in (cold, warm, peer)]
-        table.rows.append([model, *times, peak, peer.megabytes, peak / peer.megabytes, cold.later_compiles])
+        ratios = [megabytes / peer.megabytes for megabytes in (peak, warm.megabytes)]
+        table.rows.append([model, *times, peak, peer.megabytes, *ratios, cold.later_compiles])
     yield table

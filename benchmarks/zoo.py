@@ -156,7 +156,8 @@ MODELS = {
     "minilm-int8": Entry(on_hub(MINILM, "onnx/model_quantized.onnx"), sentences, TEXT_SIZES, tolerance=0.1),
     "resnet50": Entry(exported("resnet50"), images, ((1, 224, 224), (2, 97, 130), (3, 64, 64))),
     "smollm2": Entry(exported("smollm2"), decoding_step, ((1, 1, 64), (1, 9, 0), (2, 3, 17))),
-    "piper": Entry(PIPER, phonemes, ((60,), (7,), (23,))),
+    # The waveform magnifies rounding errors: on some phonemes the two peers differ by 2e-4.
+    "piper": Entry(PIPER, phonemes, ((60,), (7,), (23,)), tolerance=1e-3),
     "silero": Entry(in_package("silero_vad", "data/silero_vad.onnx"), audio_chunk, ((1,), (3,), (2, 8000))),
     "magika": Entry(in_package("magika", "models/standard_*/model.onnx"), file_bytes, ((1,), (2,), (5,))),
     "whisper": Entry(exported("whisper"), transcription, ((1, 4), (1, 19), (2, 1))),
