@@ -66,7 +66,7 @@ class _Build:
     subsets: OnceCache[ActorSet]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Request:
     """A run's arguments, checked."""
 

@@ -56,32 +56,27 @@ class OpActor:
             for arrow in self.control_arrows:
                 arrow.destination.run_op_control(frame)
 
-    def run_op_data(self, batch: Sequence[OpData], frame: Frame) -> None:
-        inbox = self._inbox(frame)
+    def run_op_data(self, batch: Sequence[OpData], frame: Frame, controls: int = 0) -> None:
+        """File the messages, and queue this actor if they were the last."""
+        inboxes = frame.inboxes
+        inbox = inboxes[self] if self in inboxes else Inbox(self.bound.copy(), self.expected)
+        if inbox is None:
+            raise RunError(f"{self.name} got a message after it had fired in run {frame.context.sequence}.")
         slots = inbox.slots
         for data in batch:
             input = data.input
             if slots[input] is not None:
                 raise RunError(f"{self.name} got a second message for input {input} in run {frame.context.sequence}.")
             slots[input] = data.value
-        self._count(len(batch), inbox, frame)
+        inbox.missing -= len(batch) + controls
+        if inbox.missing:
+            inboxes[self] = inbox
+        else:
+            inboxes[self] = None
+            (frame.context.ready_to_infer if self.infers else frame.context.ready).append((self, frame, slots))
 
     def run_op_control(self, frame: Frame) -> None:
-        self._count(1, self._inbox(frame), frame)
-
-    def _inbox(self, frame: Frame) -> Inbox:
-        if self not in frame.inboxes:
-            frame.inboxes[self] = Inbox(self.bound.copy(), self.expected)
-        inbox = frame.inboxes[self]
-        if inbox is None:
-            raise RunError(f"{self.name} got a message after it had fired in run {frame.context.sequence}.")
-        return inbox
-
-    def _count(self, messages: int, inbox: Inbox, frame: Frame) -> None:
-        inbox.missing -= messages
-        if inbox.missing == 0:
-            frame.inboxes[self] = None
-            (frame.context.ready_to_infer if self.infers else frame.context.ready).append((self, frame, inbox.slots))
+        self.run_op_data((), frame, controls=1)
 
     def describe(self) -> list[str]:
         """Lines for `explain()`."""

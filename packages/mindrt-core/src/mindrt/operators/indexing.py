@@ -45,9 +45,8 @@ def _(x: Value, fill: Value, *, before: Shape, after: Shape, mode: str) -> Value
 
     for axis in outer:
         x = stretch(x, axis, -before[axis], before[axis] + x.shape[axis] + after[axis])
-    return concat(
-        stretch(x, last, -before[last], before[last]), x, stretch(x, last, x.shape[last], after[last]), axis=last
-    )
+    left, right = stretch(x, last, -before[last], before[last]), stretch(x, last, x.shape[last], after[last])
+    return concat(*[left] * (before[last] != 0), x, *[right] * (after[last] != 0), axis=last)
 
 
 def _repeated_positions(positions: Value, size: Dim, mode: str) -> Value:
