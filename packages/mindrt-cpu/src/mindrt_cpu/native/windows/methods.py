@@ -28,7 +28,7 @@ OPERATORS = (op.convolution, op.transposed_convolution, op.integer_convolution, 
 _LARGEST_STEP = 1 << 24
 """Of a stride or a dilation. Products of these with sizes then stay far from overflowing."""
 _MOST_PHASES = 512
-_FEW_CHANNELS, _FEW_FILTERS, _SMALL_GROUP = 4, 4, 16
+_FEW_CHANNELS, _FEW_FILTERS, _SMALL_GROUP, _NARROW_STEM = 4, 4, 16, 32
 """Up to these, a matrix product would spend more on copying windows and on empty lanes than on its sums."""
 
 
@@ -95,7 +95,8 @@ def _lanes(problem: Problem) -> Lanes | None:
     if filters <= _FEW_FILTERS and channels % vector == 0:
         return Lanes(vector, channels, filters, summed=True)
     if problem.groups == 1:
-        is_narrow = channels <= _FEW_CHANNELS and math.prod(window) > 1 and (widths or filters <= _FEW_FILTERS)
+        most = _NARROW_STEM if widths and math.prod(window) > 1 else _FEW_FILTERS
+        is_narrow = channels <= _FEW_CHANNELS and filters <= most
         return Lanes(max(widths, default=1), channels, filters) if is_narrow else None
     if max(channels, filters) > _SMALL_GROUP:
         return None
