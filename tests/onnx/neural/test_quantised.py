@@ -141,6 +141,14 @@ def test_onnxruntimes_own_operators(kind, inputs, settings):
     agree(kind, inputs, domain=MICROSOFT, **settings)
 
 
+def test_quantised_embeddings():
+    tokens = integers(np.int32, 2, 5, low=0, high=11)
+    shapes = (11, 8), (7, 8), (2, 8), (8,), (8,)
+    tables, factors, zeros = zip(*(quantised(*shape, seed=seed) for seed, shape in enumerate(shapes)), strict=True)
+    inputs = [tokens, tokens % 2, *tables, np.ones_like(tokens), *factors, *zeros]
+    agree("QEmbedLayerNormalization", inputs, domain=MICROSOFT, outputs=2)
+
+
 @pytest.mark.parametrize("opset", [11, 13])
 def test_softmax_follows_the_opset_that_it_replaced(opset):
     model, feeds = single(

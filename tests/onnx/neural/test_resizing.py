@@ -114,3 +114,11 @@ def test_non_max_suppression(center_point_box):
         fixed([0.4], np.float32),
     ]
     agree("NonMaxSuppression", inputs, center_point_box=center_point_box)
+
+
+@pytest.mark.parametrize("limit", [0, 150, 2**62])
+def test_suppression_among_many_boxes(limit):
+    corners = normal(1, 700, 2) * 4
+    agree(
+        "NonMaxSuppression", [np.c_[corners, corners + 1], normal(1, 2, 700), fixed([limit]), fixed([0.2], np.float32)]
+    )

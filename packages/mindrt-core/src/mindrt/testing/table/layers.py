@@ -86,6 +86,12 @@ def _suppressed(boxes: Array, scores: Array, most_overlap: Array, least_score: A
     return np.array(rows, np.int64).reshape(-1, 3)
 
 
+def _regions(draw: Draw) -> Iterator[Sample]:
+    down, across = (draw.of(draw(4, bins, size) * np.tri(4, size, -1)[:, None] / 2) for bins, size in ((2, 5), (7, 6)))
+    yield sample(draw(2, 3, 5, 6), np.array([1, 0, -1, 0]), down, across)
+    yield sample(draw(2, 3, 5, 6), np.array([1, 0, 2, 0]), down, across).refused("out of range")
+
+
 CASES = (
     Case(op.lstm, FLOATS, lambda draw: _layers(draw, 4, draw(3, 9)), _lstm),
     Case(
@@ -114,5 +120,11 @@ CASES = (
         {FLOAT32},
         lambda draw: [sample(draw(2, 20, 4), draw(2, 3, 20), draw.of(0.1), draw.of(-0.5), limit=5)],
         _suppressed,
+    ),
+    Case(
+        op.resample_regions,
+        FLOATS,
+        _regions,
+        lambda x, images, down, across: down[:, None] @ x[images] @ across[:, None].mT,
     ),
 )

@@ -6,6 +6,7 @@ from mindrt.frontends.onnx.converters import (  # noqa: F401
     attention,
     control,
     creation,
+    detection,
     gguf,
     indexing,
     matrices,

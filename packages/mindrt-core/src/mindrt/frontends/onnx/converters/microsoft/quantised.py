@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from mindrt import operators as op
-from mindrt.errors import UnsupportedError
+from mindrt.errors import OperandError, UnsupportedError
 from mindrt.frontends.onnx.converters import activations, recurrent, windows
-from mindrt.frontends.onnx.converters.microsoft.fused import total
+from mindrt.frontends.onnx.converters.microsoft.fused import embed_layer_norm, total
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
 from mindrt.frontends.onnx.registry import MICROSOFT, Floats, Ints, Strings, converter
@@ -167,6 +167,19 @@ def _stored(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
     return op.quantize(x, as_scalar(scale), as_scalar(zero) if zero else constant(0, dtype))
 
 
+@converter("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantised_embeddings(
+    tokens: Value, segments: Value | None, *others: Value | None, epsilon: float = 1e-12
+) -> Sequence[Value]:
+    """`others` are three tables, the scale and the shift, then the mask, then the five scales and the five zeros."""
+    require(len(others) == 16, "expected 18 inputs, not {}", len(others) + 2)
+    triples = zip(others[:5], others[6:11], others[11:], strict=True)
+    words, places, kinds, gain, shift = (x and scale and _real(x, scale, zero) for x, scale, zero in triples)
+    if not (words and places and gain and shift):
+        raise OperandError(f"{current().place}: a table, a weight or one of their scales is missing.")
+    return embed_layer_norm(tokens, segments, words, places, kinds, gain, shift, others[5], epsilon=epsilon)
+
+
 def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
     @converter(name, domain=MICROSOFT)
     def binary(
@@ -224,7 +237,7 @@ def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
 def softmax(
     x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value, *, axis: int = -1, **version: object
 ) -> Value:
-    """Its attribute `opset` is that of the Softmax which it replaced. Before 13, that covered all axes from `axis` on."""
+    """Its attribute `opset` is that of the Softmax which it replaced. Before 13, that covered `axis` and later ones."""
     first, opset = op.positive_axis(axis, x.rank), version.get("opset", 13)
     axes = tuple(range(first, x.rank)) if isinstance(opset, int) and opset < 13 else (first,)
     return _stored(op.softmax(_real(x, x_scale, x_zero), axes=axes), scale, zero, x.dtype)
