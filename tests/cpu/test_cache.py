@@ -1,11 +1,18 @@
 """The kernel cache on disk: a hit compiles nothing, and nothing that is wrong with it reaches the user."""
 
+import re
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from mindrt import operators as op
 from mindrt_cpu.native import jit
 from mindrt_cpu.native.cache import DiskCache
+from mindrt_cpu.native.jit import assembly, write_routine
+from mindrt_cpu.native.pool import Work
+from mindrt_cpu.native.residence import release_llvm
 from mindrt_cpu.native.target import host_target
 from tests.cpu.direct import Map, buffer, mapped, record, run
 from tests.cpu.guarded import check
@@ -87,3 +94,16 @@ def test_code_outlives_its_place_in_the_table(monkeypatch):
 def test_code_for_a_multiple_of_the_vector_is_not_reused_for_other_sizes():
     check(op.negative, "float32[n, 32]", examples=3)
     check(op.negative, "float32[n]")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_llvm_leaves_resident_memory_and_still_compiles():
+    def resident():
+        listing = Path("/proc/self/smaps").read_text(errors="replace")
+        return sum(map(int, re.findall(r"r-xp .*libllvmlite.*\n(?:[A-Z].*\n)*?Rss: +(\d+)", listing)))
+
+    assembly(write_routine(Work(), host_target(), str))
+    before = resident()
+    release_llvm()
+    assert resident() < before / 4
+    assert "pthread_cond_wait" in assembly(write_routine(Work(), host_target(), str))

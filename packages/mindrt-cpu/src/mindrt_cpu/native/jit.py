@@ -18,6 +18,7 @@ import llvmlite.binding as llvm
 
 from mindrt_cpu.native.cache import DiskCache
 from mindrt_cpu.native.codegen import Code, Routine
+from mindrt_cpu.native.residence import release_llvm
 from mindrt_cpu.native.target import Target
 
 Writer: TypeAlias = Callable[[Callable[[Routine], str]], Code]
@@ -77,6 +78,7 @@ class Compiler:
         self.compilations += 1
         function = _load(symbol, object_code, tuple(callees.values()))
         self._cache.write(symbol, " ".join(callees).encode() + b"\n" + object_code)
+        release_llvm()
         return function
 
 
@@ -134,7 +136,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    linker = llvm.create_lljit_compiler()
+    release_llvm()
+    return linker
 
 
 _loaded: OrderedDict[str, Function] = OrderedDict()
