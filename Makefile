@@ -15,7 +15,7 @@ demo: .venvs/demo/ready
 	.venvs/demo/bin/python examples/demo.py
 
 test: $(TOX)
-	$(TOX) run $(ARGS)
+	$(TOX) run-parallel --parallel 2 --parallel-no-spinner $(ARGS)
 
 test-all: test
 	$(TOX) run -e slow

@@ -40,7 +40,7 @@ def test_a_broken_plugin_is_reported_and_breaks_nothing_else(install):
         {
             "absent": None,
             "future": {"INTERFACE_VERSION": 99},
-            "misspelt": {"mindrt_device": backend.hookimpl(list)},
+            "misspelt": {"mindrt_device": backend.hookimpl(lambda: None)},
             "raising": {"mindrt_devices": backend.hookimpl(lambda: 1 / 0)},
             "card": {"mindrt_devices": backend.hookimpl(lambda: [backend.DeviceFactory("card", unusable)])},
         }

@@ -1,5 +1,7 @@
 """A tensor-graph runtime for ONNX and PyTorch models whose shapes and types change from call to call."""
 
+from importlib import import_module as _import_module
+
 from mindrt import observers, ops
 from mindrt.eager.tensor import Tensor
 from mindrt.errors import (
@@ -39,3 +41,10 @@ __all__ = [
     "ops",
     "tensor",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The public modules that few programs need are imported on first use."""
+    if name in ("backend", "compat", "testing"):
+        return _import_module(f"mindrt.{name}")
+    raise AttributeError(f"module 'mindrt' has no attribute {name!r}")

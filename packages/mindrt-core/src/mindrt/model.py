@@ -173,7 +173,7 @@ class Model:
 
     def __reduce__(self) -> tuple[object, ...]:
         self._built()
-        return Model, (self._source, self._options)
+        return _unpickle, (self._source, vars(self._options))
 
     def __repr__(self) -> str:
         return printable(f"<Model on {self._options.device}: {self.inputs} -> {self.outputs}>")
@@ -232,6 +232,11 @@ class Model:
 
 
 _PLAIN = _Variant()
+
+
+def _unpickle(source: Source, options: OptionKeywords) -> Model:
+    """Stored pickles name this function, so it keeps its place and its arguments."""
+    return Model(source, Options(**options))
 
 
 def _detached(name: str, feed: object) -> object:

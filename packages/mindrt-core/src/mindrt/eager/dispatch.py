@@ -41,7 +41,7 @@ def compiler_for(device: str) -> Compiler:
 
 
 def upload(array: Array, device: str) -> Tensor:
-    """A Tensor that holds a copy of `array`."""
+    """A Tensor that holds a copy of `array`. Stored pickles name this function, so it keeps its place."""
     context = compiler_for(device).device
     return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
 
