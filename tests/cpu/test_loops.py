@@ -7,7 +7,7 @@ import mindrt
 from mindrt import operators as op
 from mindrt.errors import OperandError
 from mindrt.ir import dtypes
-from mindrt_cpu.native.arithmetic import ELEMENTWISE, FIXED_POWERS, REDUCTIONS
+from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, FIXED_POWERS, REDUCTIONS
 from mindrt_cpu.native.target import TARGETS
 from tests.cpu.guarded import assert_same, check, compare, graph_of, load_both, load_guarded
 

@@ -6,7 +6,7 @@ import pytest
 from mindrt import operators as op
 from mindrt.ir import constant, dtypes
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.packing import Packer
+from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.target import TARGETS, host_target
 from tests.cpu.guarded import check, draw
 

@@ -20,11 +20,11 @@ from mindrt.backend import (
 )
 from mindrt.backend import operators as op
 from mindrt_cpu.device import NumpyDevice
-from mindrt_cpu.native.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKernel
 from mindrt_cpu.native.layouts import Choice, choose_layouts
-from mindrt_cpu.native.packing import Packer
+from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, REDUCTIONS
+from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.recipes import RECIPES
 from mindrt_cpu.native.site import Frame, Site
 from mindrt_cpu.native.target import TARGETS, host_target

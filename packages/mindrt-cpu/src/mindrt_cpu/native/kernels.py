@@ -27,11 +27,11 @@ from mindrt.backend import (
     plan_arena,
 )
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.nests import describe_loops
+from mindrt_cpu.native.loops.nests import describe_loops
+from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.program import Buffer, Description, Held, Program, Role, compile_program
 from mindrt_cpu.native.recipes import RECIPES
 from mindrt_cpu.native.site import Frame, Site, densified
-from mindrt_cpu.native.steps import element_of
 from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault, machinery
 
 

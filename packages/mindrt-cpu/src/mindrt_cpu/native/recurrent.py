@@ -22,10 +22,10 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.codegen.elementary import sigmoid, tanh
-from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
+from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
+from mindrt_cpu.native.products.tile import Rows, Tile, multiply_panel
 from mindrt_cpu.native.program import Held, KernelCode, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.tile import Rows, Tile, multiply_panel
 
 _LARGEST_STATE = 2048
 _BLOCK_ROWS = 36

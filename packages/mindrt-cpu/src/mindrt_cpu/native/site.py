@@ -12,9 +12,9 @@ import numpy as np
 from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Options, Shape, dims, loops
 from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import Type
-from mindrt_cpu.native.packing import Packer
+from mindrt_cpu.native.loops.steps import Body, Epilogue, element_of
+from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
-from mindrt_cpu.native.steps import Body, Epilogue, element_of
 
 
 class Frame:

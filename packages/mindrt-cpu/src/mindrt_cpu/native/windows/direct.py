@@ -7,10 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mindrt.backend import Dim
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, PackedPanels, Panels, multiply_block, split_product
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, ceil_divide, minimum
+from mindrt_cpu.native.products.blocks import (
+    BLOCK_DEPTH,
+    BLOCK_ROWS,
+    Block,
+    PackedPanels,
+    Panels,
+    multiply_block,
+    split_product,
+)
+from mindrt_cpu.native.products.tile import Rows, depths_per_step
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
-from mindrt_cpu.native.tile import Rows, depths_per_step
 from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, list_positions, product
 from mindrt_cpu.native.windows.patches import copy_patches, runs
 from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import INT64, UINT64, Code, Index, Pointer, Value, select
+from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.program import KernelCode, View, unravel
-from mindrt_cpu.native.steps import Epilogue
 
 ADDRESSES_AT_A_TIME = 4
 

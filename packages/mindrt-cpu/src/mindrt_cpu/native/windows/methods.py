@@ -11,8 +11,8 @@ from mindrt.backend import Array, dims, dtypes
 from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import FLOAT32
-from mindrt_cpu.native.packing import allocate_weights
-from mindrt_cpu.native.product import SUMMED_IN_FLOAT32
+from mindrt_cpu.native.products.packing import allocate_weights
+from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import sliding

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS
 from mindrt_cpu.native.codegen import (
     FLOAT32,
     INT16,
@@ -22,9 +21,10 @@ from mindrt_cpu.native.codegen import (
     minimum,
     select,
 )
-from mindrt_cpu.native.product import STAGED_PITCH
+from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, BLOCK_ROWS
+from mindrt_cpu.native.products.product import STAGED_PITCH
+from mindrt_cpu.native.products.tile import Rows, depths_per_step, sum_type
 from mindrt_cpu.native.program import KernelCode, unravel
-from mindrt_cpu.native.tile import Rows, depths_per_step, sum_type
 from mindrt_cpu.native.windows.geometry import Image, Records, Span
 
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from mindrt.backend import Array, Dim, Layout, Shape, dims, loops
 from mindrt.backend import operators as op
+from mindrt_cpu.native.loops.steps import Body, Epilogue
 from mindrt_cpu.native.program import Passed, View
 from mindrt_cpu.native.site import Site
-from mindrt_cpu.native.steps import Body, Epilogue
 from mindrt_cpu.native.windows.geometry import Axis, Image, Outlet
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mindrt_cpu.native.blocks import Block, Panels
 from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Pointer, Value, ceil_divide, clamp, maximum, minimum
+from mindrt_cpu.native.products.blocks import Block, Panels
+from mindrt_cpu.native.products.tile import Rows, Tile
 from mindrt_cpu.native.program import KernelCode
-from mindrt_cpu.native.tile import Rows, Tile
 from mindrt_cpu.native.windows.geometry import Outlet, Records
 
 DEEPEST = 256

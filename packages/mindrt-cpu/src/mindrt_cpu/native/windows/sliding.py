@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 from mindrt.backend import Dim, Shape, dims
 from mindrt.backend import operators as op
-from mindrt_cpu.native.arithmetic import REDUCTIONS
 from mindrt_cpu.native.codegen import (
     FLOAT32,
     INT32,
@@ -30,8 +29,9 @@ from mindrt_cpu.native.codegen import (
     minimum,
     multiply_add,
 )
+from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
+from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.program import KernelCode, View, unravel
-from mindrt_cpu.native.steps import Epilogue
 from mindrt_cpu.native.windows.geometry import ADDRESSES_AT_A_TIME, Image, list_addresses, list_positions, product
 
 MOST_SHARED_CHANNELS = 16384

@@ -29,10 +29,10 @@ from mindrt_cpu.native.codegen import (
     minimum,
     select,
 )
-from mindrt_cpu.native.packing import allocate_weights
+from mindrt_cpu.native.products.packing import allocate_weights
+from mindrt_cpu.native.products.tile import Lookahead, Rows, multiply_panel
 from mindrt_cpu.native.program import Held, KernelCode
 from mindrt_cpu.native.target import Target
-from mindrt_cpu.native.tile import Lookahead, Rows, multiply_panel
 from mindrt_cpu.native.windows.geometry import (
     ADDRESSES_AT_A_TIME,
     Image,

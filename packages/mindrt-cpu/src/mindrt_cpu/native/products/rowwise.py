@@ -16,7 +16,7 @@ from mindrt_cpu.native.codegen import (
     minimum,
     multiply_add,
 )
-from mindrt_cpu.native.panels import swap_blocks
+from mindrt_cpu.native.products.panels import swap_blocks
 
 _STREAMS = 8
 """Rows of the matrix that are read side by side: enough sums to hide their latency, few enough for the registers."""

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt.backend import Array, Dim, DType, dtypes
-from mindrt_cpu.native.arithmetic import converted
 from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Value, ceil_divide, minimum
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.panels import gather_panel
+from mindrt_cpu.native.loops.arithmetic import converted
+from mindrt_cpu.native.loops.steps import element_of
+from mindrt_cpu.native.products.panels import gather_panel
+from mindrt_cpu.native.products.tile import depths_per_step
 from mindrt_cpu.native.program import Held, KernelCode, Passed, View, compile_program
-from mindrt_cpu.native.steps import element_of
 from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault
-from mindrt_cpu.native.tile import depths_per_step
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20

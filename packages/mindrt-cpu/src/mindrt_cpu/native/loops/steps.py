@@ -10,7 +10,6 @@ import numpy as np
 
 from mindrt.backend import DType, LoopNest, dtypes, loops
 from mindrt.backend import operators as op
-from mindrt_cpu.native.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.codegen import (
     BOOL,
     INT64,
@@ -24,6 +23,7 @@ from mindrt_cpu.native.codegen import (
     select,
     vector_of,
 )
+from mindrt_cpu.native.loops.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.program import Held, KernelCode, Memory
 
 

@@ -10,7 +10,6 @@ from itertools import islice
 
 from mindrt.backend import Dim, LoopNest, dims, loops
 from mindrt.backend import operators as op
-from mindrt_cpu.native.arithmetic import REDUCTIONS
 from mindrt_cpu.native.codegen import (
     FLOAT32,
     FLOAT64,
@@ -23,9 +22,10 @@ from mindrt_cpu.native.codegen import (
     minimum,
     select,
 )
-from mindrt_cpu.native.panels import copy_transposed
+from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
+from mindrt_cpu.native.loops.steps import Body, Point, element_of, needed_for
+from mindrt_cpu.native.products.panels import copy_transposed
 from mindrt_cpu.native.program import KernelCode, Passed, multiple_of, unravel
-from mindrt_cpu.native.steps import Body, Point, element_of, needed_for
 
 _CHUNK_ELEMENTS = 8192
 """A few microseconds of work: less would not repay handing it to another thread."""

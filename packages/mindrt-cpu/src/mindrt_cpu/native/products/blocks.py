@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mindrt_cpu.native.codegen import UINT8, Index, Pointer, Value, ceil_divide, clamp, maximum, minimum, select
+from mindrt_cpu.native.products.tile import Lookahead, Rows, depths_per_step, multiply_panel, sum_type
 from mindrt_cpu.native.program import KernelCode
-from mindrt_cpu.native.tile import Lookahead, Rows, depths_per_step, multiply_panel, sum_type
 
 BLOCK_ROWS = 72
 BLOCK_DEPTH = 768

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mindrt_cpu.native.codegen import FLOAT32, INT64, Code, Index, Pointer, Type, Value, is_number, minimum, select
-from mindrt_cpu.native.tile import Rows
+from mindrt_cpu.native.products.tile import Rows
 
 _GATHERED_DEPTHS = 32
 """At a time: few enough that a panel's lines stay in the nearest cache until all their parts are written."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt.backend import Dim, dims
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
 from mindrt_cpu.native.codegen import INT16, INT32, Pointer, Value, minimum
-from mindrt_cpu.native.product import STAGED_PITCH, Packed, Product, Reading, Right
+from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
+from mindrt_cpu.native.products.product import STAGED_PITCH, Packed, Product, Reading, Right
+from mindrt_cpu.native.products.tile import Rows
 from mindrt_cpu.native.program import KernelCode, View
 from mindrt_cpu.native.site import Operand, Recipe, Site
-from mindrt_cpu.native.tile import Rows
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import cast
 import numpy as np
 
 from mindrt.backend import dtypes
-from mindrt_cpu.native.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.codegen import FLOAT32, INT32, Code, Pointer, Type, Value, ceil_divide, multiply_add
-from mindrt_cpu.native.product import SUMMED_IN_FLOAT32, Reading, thin_or_tiled
+from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, Block, Panels
+from mindrt_cpu.native.products.product import Reading, not_float32, thin_or_tiled
 from mindrt_cpu.native.program import Description, Held, KernelCode
 from mindrt_cpu.native.site import Recipe, Site
 
@@ -137,12 +137,10 @@ def _describe(site: Site) -> list[Description]:
 
 
 def _objection(site: Site) -> str | None:
-    left, *weights = site.operands
-    if left.dtype not in SUMMED_IN_FLOAT32:
-        return "native products sum in float32"
+    weights = site.operands[1:]
     if not all(operand.is_constant for operand in weights) or weights[0].shape[2] % 4 != 0:
         return "native code needs constant blocks of whole 32-bit words"
-    return None
+    return not_float32(site)
 
 
 RECIPE = Recipe(_describe, _objection)

@@ -1,0 +1,66 @@
+"""Every kind of kernel compiles for every target, to that target's own vector instructions."""
+
+import re
+
+import numpy as np
+import pytest
+
+from mindrt import operators as op
+from mindrt.ir import dtypes
+from mindrt_cpu.native import kernels
+from mindrt_cpu.native.jit import assembly, write_routine
+from mindrt_cpu.native.pool import Share, Work
+from mindrt_cpu.native.program import KernelCode, compile_program
+from mindrt_cpu.native.target import TARGETS
+from tests.cpu.guarded import graph_of, load_guarded
+
+INSTRUCTIONS = {
+    "avx512": (r"vfmadd\d+ps.*zmm", r"vpmaddwd.*zmm"),
+    "avx2": (r"vfmadd\d+ps.*ymm", r"vpmaddwd.*ymm"),
+    "neon": (r"fmla\s+v\d+\.4s", r"smull|smlal"),
+    "baseline": (r"mulps.*xmm", r"pmaddwd.*xmm"),
+}
+HALF = np.full((32, 40), 0.1, np.float16)
+
+
+def everything(x, heads, indices, small):
+    blocks = np.ones((40, 1, 16), np.uint8), np.ones((40, 1), np.float32)
+    return (
+        op.gelu(op.matmul(x, HALF.astype(np.float32))),
+        op.matmul(x, op.matrix_transpose(x)),
+        op.integer_matmul(small, np.ones((32, 40), np.int8), np.uint8(1), np.int8(0)),
+        op.block_matmul(x, *blocks, bits=4),
+        op.attention(heads, heads, heads, scale=0.5, causal_offset=0),
+        op.cast(op.softmax(op.sin(op.take(op.matrix_transpose(x), indices, axis=1)), axes=(1,)), dtypes.FLOAT16),
+        op.matrix_transpose(x),
+        op.convolution(
+            heads, np.ones((4, 2, 3, 3), np.float32), strides=(1, 1), dilations=(1, 1), before=(1, 1), after=(1, 1)
+        ),
+    )
+
+
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.slow] * (it != "neon")) for it in TARGETS])
+def test_kernels_compile_for(name, monkeypatch):
+    target, descriptions, routines = TARGETS[name], [], [Share(), Work()]
+    monkeypatch.setattr(
+        kernels, "compile_program", lambda it, *rest: descriptions.append(it) or compile_program(it, *rest)
+    )
+    load_guarded(graph_of(everything, "float32[n, 32]", "float32[1, 2, n, 16]", "int64[m]", "uint8[n, 32]"), tiles=name)
+
+    def symbol_of(routine):
+        if routine not in routines:
+            routines.append(routine)
+        return f"routine{routines.index(routine)}"
+
+    text = "".join(assembly(KernelCode(it, target, symbol_of)) for it in descriptions)
+    text += "".join(assembly(write_routine(it, target, symbol_of)) for it in routines)
+    assert {type(it).__name__ for it in descriptions} >= {
+        "Product",
+        "ThinProduct",
+        "Attention",
+        "ThinAttention",
+        "Loops",
+    }
+    for instruction in INSTRUCTIONS[name]:
+        assert re.search(instruction, text), instruction
+    assert not re.search(r"(call\w*|bl)\s+__", text), "users may have no compiler's support library"
