@@ -1,5 +1,6 @@
 """Reading an image between its pixels, at coordinates that a tensor holds."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product
@@ -64,7 +65,7 @@ def weighted_neighbours(
 ) -> Iterator[Value]:
     """Each neighbour of some points, times its weight. `read` gives the pixels at row-major positions in `space`."""
     axes = [list(_neighbours(each, size, mode, outside)) for each, size in zip(coordinates, space, strict=True)]
-    require(dims.product(map(len, axes)) <= _MOST_NEIGHBOURS, "cannot interpolate along {} axes", len(space))
+    require(math.prod(map(len, axes)) <= _MOST_NEIGHBOURS, "cannot interpolate along {} axes", len(space))
     for corner in product(*axes):
         flat, weight = corner[0]
         for (position, factor), size in zip(corner[1:], space[1:], strict=True):

@@ -46,7 +46,7 @@ class Sample:
         for axes in dict.fromkeys([*alike, *((key,) for key in sizes)]):
             for part in parts(sizes[axes[0]]) if sizes[axes[0]] > 1 else ():
                 cut = (
-                    x[*(part if (index, axis) in axes else slice(None) for axis in range(x.ndim)), ...].copy()
+                    np.array(x[tuple(part if (index, axis) in axes else slice(None) for axis in range(x.ndim))])
                     for index, x in enumerate(self.inputs)
                 )
                 yield replace(self, inputs=tuple(cut))

@@ -85,7 +85,7 @@ def compare(case: Case, results: Sequence[Array], expected: Sequence[Array]) -> 
         if not agrees.all():
             place = tuple(map(int, np.argwhere(~agrees)[0])) if found.size > 4 else ()
             where = f" at {list(place)}" if place else ""
-            raise Wrong(f"gave {show(found[*place, ...])}{where}, not {show(wanted[*place, ...])}")
+            raise Wrong(f"gave {show(np.asarray(found[place]))}{where}, not {show(np.asarray(wanted[place]))}")
 
 
 class Trial:

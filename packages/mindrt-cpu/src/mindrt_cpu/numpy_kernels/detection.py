@@ -29,7 +29,7 @@ def _survivors(boxes: Array, ranking: Array, most_overlap: Array, limit: int) ->
         beats = np.triu(_overlaps(boxes[:, block], boxes[:, block]) > most_overlap, 1)
         # Only a box that is kept suppresses others. Each round settles at least one more, and a few usually settle all.
         alive = np.ones(len(block), bool)
-        while ((unbeaten := ~beats[alive].any(axis=0)) != alive).any():
+        while ((unbeaten := beats[alive].sum(axis=0) == 0) != alive).any():
             alive = unbeaten
         kept = np.concatenate([kept, block[alive]])
         if len(kept) >= limit:

@@ -1,5 +1,7 @@
 """Kernels that rearrange elements. Those of view operators copy nothing where strides can do the work."""
 
+from itertools import repeat
+from types import EllipsisType
 from typing import Literal
 
 import numpy as np
@@ -9,6 +11,7 @@ from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS, kernel
 
 Integers = tuple[int, ...]
+Index = tuple[int | slice | EllipsisType, ...]
 
 
 @NUMPY_KERNELS.register(op.reshape)
@@ -27,8 +30,8 @@ NUMPY_KERNELS.register(op.broadcast_to)(np.broadcast_to)
 @NUMPY_KERNELS.register(op.strided_slice)
 def strided_slice(x: Array, *, starts: Integers, shape: Integers, steps: Integers) -> Array:
     # Two slices, because a backward slice that ends at the first element has no stop that Python can write.
-    onwards = [slice(start, None, step) for start, step in zip(starts, steps, strict=True)]
-    return x[*onwards, ...][*map(slice, shape), ...]
+    onwards = tuple(map(slice, starts, repeat(None), steps))
+    return np.asarray(x[onwards][tuple(map(slice, shape))])
 
 
 @NUMPY_KERNELS.register(op.concat)
@@ -39,7 +42,7 @@ def concat(*parts: Array, axis: int) -> Array:
 def pad_constant(x: Array, fill: Array | float, before: Integers, after: Integers) -> Array:
     axes = list(zip(before, x.shape, after, strict=True))
     padded = np.full([low + size + high for low, size, high in axes], fill, x.dtype)
-    padded[*(slice(low, low + size) for low, size, _ in axes), ...] = x
+    padded[tuple(slice(low, low + size) for low, size, _ in axes)] = x
     return padded
 
 

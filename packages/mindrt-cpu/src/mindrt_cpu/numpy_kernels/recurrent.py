@@ -12,7 +12,7 @@ def _history(projected: Array, initial: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.reciprocal(1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 @kernel(op.lstm, widen=True)

@@ -1,6 +1,7 @@
 """Convolution and pooling. Python loops over the taps of a window or over large blocks, never over elements."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -8,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from mindrt.backend import Array, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels.linear import matmul
-from mindrt_cpu.numpy_kernels.movement import Integers, pad_constant
+from mindrt_cpu.numpy_kernels.movement import Index, Integers, pad_constant
 from mindrt_cpu.numpy_kernels.table import kernel
 
 _BLOCK_ELEMENTS = 2**22
@@ -41,11 +42,16 @@ def convolution(
     images = max(1, rows // max(1, counts[0]))
     for image in range(0, batch, images):
         for row in range(0, counts[0], rows):
-            block = (slice(image, image + images), ..., slice(row, row + rows), *[slice(None)] * (len(counts) - 1))
+            block: Index = (slice(image, image + images), ..., slice(row, row + rows), *[slice(None)] * (x.ndim - 3))
             target = result[block]
             columns = windows[block].reshape(len(target), groups, depth, math.prod(target.shape[2:]))
             target[...] = matmul(filters, columns).reshape(target.shape)
     return result
+
+
+def _onwards(x: Array, starts: Iterable[int], steps: Iterable[int]) -> Array:
+    index: Index = (..., *(slice(start, None, step) for start, step in zip(starts, steps, strict=True)))
+    return x[index]
 
 
 @kernel(op.transposed_convolution, widen=True)
@@ -65,9 +71,8 @@ def transposed_convolution(
         origins = [index * dilation - low for index, dilation, low in zip(tap, dilations, before, strict=True)]
         # The first input element that lands inside the result, and then as many as both sides have.
         firsts = [max(0, -(origin // stride)) for origin, stride in zip(origins, strides, strict=True)]
-        places = zip(origins, firsts, strides, strict=True)
-        target = result[..., *(slice(origin + first * stride, None, stride) for origin, first, stride in places)]
-        source = spread[..., *(slice(first, None) for first in firsts)]
+        target = _onwards(result, np.multiply(firsts, strides) + origins, strides)
+        source = _onwards(spread, firsts, [1] * len(space))
         shared = tuple(map(slice, map(min, target.shape, source.shape)))
         target[shared] += source[shared]
     return result

@@ -77,7 +77,7 @@ def _power(base: int, exponent: int) -> int:
 
 
 def _shift(direction: Callable[[int, int], int]) -> Reference:
-    return np.frompyfunc(lambda a, count: direction(a, count if 0 <= count < 64 else 64), 2, 1)
+    return lambda *operands: np.frompyfunc(lambda a, n: direction(a, n if 0 <= n < 64 else 64), 2, 1)(*operands)
 
 
 def _converted(x: Array, *, dtype: DType) -> Array:

@@ -59,7 +59,7 @@ def _resamplings(draw: Draw) -> Iterator[Sample]:
     yield sample(draw(2, 5, 3), np.array([[5]]), weights(1, 1), axis=1).refused("out of range")
 
 
-def _resampled(x: Array, positions: Array, weights: Array, *, axis: int) -> Array:
+def _resampled(x: Array, positions: Array, weights: Array, *, axis: int) -> object:
     return np.moveaxis((np.moveaxis(x, axis, -1)[..., positions] * weights).sum(-1), -1, axis)
 
 

@@ -49,7 +49,7 @@ def _attention(
     if mask is not None:
         scores += np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask
     if causal_offset is not None:
-        scores += np.where(np.tri(*scores.shape[2:], causal_offset), 0, -np.inf)
+        scores += np.where(np.tri(scores.shape[2], scores.shape[3], causal_offset), 0, -np.inf)
     weights = np.exp(log_softmax(scores, axes=(3,)))
     return (np.nan_to_num(weights) if zero_masked_rows else weights) @ value
 
@@ -68,6 +68,11 @@ def _taps(window: Integers, counts: Integers, space: Integers, geometry: op.Geom
             place -= Sizes().of(geometry["before"])
             if ((place >= 0) & (place < space)).all():
                 yield position, tap, tuple(place)
+
+
+def _at(x: Array, place: Integers) -> Array:
+    """The matrix at one place of the spatial axes, as a view."""
+    return np.asarray(np.moveaxis(x, (0, 1), (-2, -1))[place])
 
 
 def _growth(window: Integers, geometry: op.Geometry) -> Array:
@@ -99,7 +104,7 @@ def _convolution(x: Array, weight: Array, *, groups: int, **geometry: Unpack[op.
     weight, counts = _ungrouped(weight, groups), _counts(x, weight.shape[2:], geometry)
     result = np.zeros((len(x), len(weight), *counts), x.dtype)
     for position, tap, place in _taps(weight.shape[2:], counts, x.shape[2:], geometry):
-        result[:, :, *position] += x[:, :, *place] @ weight[:, :, *tap].T
+        _at(result, position)[:] += _at(x, place) @ _at(weight, tap).T
     return result
 
 
@@ -114,7 +119,7 @@ def _transposed_convolution(x: Array, weight: Array, *, groups: int, **geometry:
     space = tuple(np.subtract(x.shape[2:], 1) * geometry["strides"] - _growth(window, geometry))
     result = np.zeros((len(x), weight.shape[1], *space))
     for position, tap, place in _taps(window, x.shape[2:], space, geometry):
-        result[:, :, *place] += x[:, :, *position] @ weight[:, :, *tap]
+        _at(result, place)[:] += _at(x, position) @ _at(weight, tap)
     return result
 
 
@@ -126,10 +131,10 @@ def _pools(draw: Draw) -> Iterator[Sample]:
         yield sample(draw.of([[[-1, -2, -3, -4, np.nan, -5]]]), window=(4,), **_LINE)
 
 
-def _pool(combine: np.ufunc, identity: float, x: Array, window: Integers, geometry: op.Geometry) -> Array:
+def _pool(combine: np.ufunc, identity: float, x: Array, window: Integers, **geometry: Unpack[op.Geometry]) -> Array:
     result = np.full((*x.shape[:2], *_counts(x, window, geometry)), identity, x.dtype)
     for position, _, place in _taps(window, result.shape[2:], x.shape[2:], geometry):
-        result[:, :, *position] = combine(result[:, :, *position], x[:, :, *place])
+        _at(result, position)[:] = combine(_at(result, position), _at(x, place))
     return result
 
 
@@ -191,10 +196,10 @@ CASES = (
         op.max_pool,
         FLOATS | {INT8, UINT8},
         _pools,
-        lambda x, *, window, **geometry: _pool(np.maximum, dtypes.lowest(x.dtype), x, window, geometry),
+        lambda x, **geometry: _pool(np.maximum, dtypes.lowest(x.dtype), x, **geometry),
         exact=True,
     ),
-    Case(op.sum_pool, FLOATS, _pools, lambda x, *, window, **geometry: _pool(np.add, 0, x, window, geometry)),
+    Case(op.sum_pool, FLOATS, _pools, lambda x, **geometry: _pool(np.add, 0, x, **geometry)),
     Case(
         op.integer_matmul,
         {INT8, UINT8},

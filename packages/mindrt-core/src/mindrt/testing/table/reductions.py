@@ -31,8 +31,8 @@ def _reduced(function: np.ufunc) -> Reference:
     return lambda x, *, axes: function.reduce(x, axes, keepdims=True)
 
 
-def _mean(x: Array, *, axes: Axes) -> object:
-    mean = x.astype(np.float64).sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes])
+def _mean(x: Array, *, axes: Axes) -> Array:
+    mean: Array = x.astype(np.float64).sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes])
     if x.dtype not in FLOATS and np.isnan(mean).any():
         raise ValueError("no integer is the mean of nothing")
     return mean if x.dtype in FLOATS else np.trunc(mean)
@@ -90,7 +90,7 @@ def _norms(draw: Draw, weights: int) -> Iterator[Sample]:
 
 
 def _rms_norm(x: Array, scale: Array, *, axes: Axes, epsilon: float) -> Array:
-    return np.asarray(x / np.sqrt(_mean(x * x, axes=axes) + np.float64(epsilon)) * scale)
+    return np.asarray(x / np.sqrt(_mean(x * x, axes=axes) + epsilon) * scale)
 
 
 CASES = (

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
@@ -37,7 +38,8 @@ def _from_grid(pooled: Value, dtype: dtypes.DType) -> Value:
     return op.cast(op.move_axis(op.squeeze(pooled, 2, 4), 3, 1), dtype)
 
 
-class _Samples(NamedTuple):
+@dataclass(frozen=True)
+class _Samples:
     """Where regions are sampled along one axis of the grid."""
 
     places: Value

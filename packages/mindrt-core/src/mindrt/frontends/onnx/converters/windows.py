@@ -105,7 +105,7 @@ def transposed_convolution(
         # A result that is larger than the whole one grows at its end.
         before = tuple(dims.maximum(amount, 0) for amount in _halves(totals, auto_pad)[0])
         after = tuple(total - amount for total, amount in zip(totals, before, strict=True))
-    geometry.update(before=before, after=tuple(cut - more for cut, more in zip(after, extra, strict=True)))
+    geometry["before"], geometry["after"] = before, tuple(cut - more for cut, more in zip(after, extra, strict=True))
     return with_bias(op.transposed_convolution(x, weight, groups=group, **geometry), bias)
 
 

@@ -250,7 +250,9 @@ def group_query_attention(
     capacity = dims.maximum(longest, known)
     keys, values = _cached(past_key, key, starts, capacity), _cached(past_value, value, starts, capacity)
     sink = sink or (op.full((num_heads,), 0, query.dtype) if smooth_softmax == 1 else None)
-    plan = Attention(query, *(op.narrow(x, 2, 0, longest) for x in (keys, values)), scale or None, softcap, sink)
+    plan = Attention(
+        query, op.narrow(keys, 2, 0, longest), op.narrow(values, 2, 0, longest), scale or None, softcap, sink
+    )
     plan.masks.append(op.less(plan.key_positions, ends))
     plan.masks += [op.slice_axis(score_bias, score_bias.rank - 1, 0, longest)] if score_bias else []
     plan.limit(starts, local_window_size - 1 if local_window_size > 0 else None, 0 if causal else None)
