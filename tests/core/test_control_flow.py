@@ -26,6 +26,16 @@ def test_an_untaken_branch_launches_nothing(strategy):
     assert probe.names("launch") == ["yes", "no"]
 
 
+def test_a_switch_on_an_integer_between_two_stretches_needs_no_comparison_and_no_message(monkeypatch):
+    def build(rate, x):
+        return op.cond(op.equal(rate, 16000), lambda: [op.negative(x)], lambda: [op.add(x, x)])
+
+    model = mindrt.load(graph_of(build, rate=(dtypes.INT64, []), x=["n"]))
+    monkeypatch.delattr("mindrt.actors.actor.OpActor.send")
+    assert [only(model.run({"rate": rate, "x": floats(3)})).item() for rate in (16000, 8000, 0)] == [-3, 6, 6]
+    assert model.stats().launches == 3
+
+
 def test_a_hundred_thousand_trips_hold_constant_memory():
     def build(x):
         return op.loop(

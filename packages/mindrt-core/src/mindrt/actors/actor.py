@@ -16,6 +16,8 @@ class OpActor:
 
     infers = False
     """Whether it only works on shapes. Such actors go ahead of every launch."""
+    returns_outputs = False
+    """Whether `run` always does, so that it can be called as a function."""
 
     def __init__(self, name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.name = name

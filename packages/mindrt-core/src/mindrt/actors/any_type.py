@@ -51,6 +51,8 @@ class AnyTypeKernelActor(SuperKernelActor, Generic[GraphT, CompiledT]):
     `schedule` links their actors, with copies back to this device from any kernel that fell to another.
     """
 
+    returns_outputs = False
+
     def __init__(
         self,
         name: str,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from mindrt.actors.actor import OpActor
 from mindrt.actors.context import Frame, OpContext, Slots
+from mindrt.device.step import blame
 from mindrt.errors import InputError
 from mindrt.ir import Graph, Sizes, Symbol, Value
 from mindrt.ir.types import format_type
@@ -81,6 +82,7 @@ class ActorSet:
 
     entry: EntryActor
     actors: Sequence[OpActor]
+    """In an order in which they can fire. The last is `exit`."""
     exit: ExitActor
 
     def start(
@@ -88,6 +90,31 @@ class ActorSet:
     ) -> None:
         """Open a frame and send `inputs` in, emptying that list. `finish` will be given the outputs."""
         self.entry.fire(Frame(context, dict(outer), finish), inputs)
+
+    @cached_property
+    def is_callable(self) -> bool:
+        """Whether it is one actor and its inference. Messages then have nothing to order, and `call` does without."""
+        inner = self.actors[:-1]
+        return sum(not actor.infers for actor in inner) <= 1 and all(actor.returns_outputs for actor in inner)
+
+    def call(self, context: OpContext, outer: Mapping[Symbol, int], inputs: Slots) -> Slots:
+        """Run a set that `is_callable`, on this thread and at once. It follows the arrows by itself."""
+        frame = Frame(context, dict(outer), list.clear)
+        slots = {actor: actor.bound.copy() for actor in self.actors}
+        slots[self.entry] = inputs
+        for actor in (self.entry, *self.actors[:-1]):
+            context.check()
+            try:
+                outputs = actor.run(frame, slots[actor])
+            except Exception as error:
+                raise blame(error, actor.name, f"its {type(actor).__name__}")  # noqa: B904 (blame sets the cause)
+            assert outputs is not None
+            slots[actor].clear()
+            for arrows in actor.data_arrows.values():
+                for output, destination, input in arrows:
+                    slots[destination][input] = outputs[output]
+            outputs.clear()
+        return slots[self.exit]
 
     def describe(self) -> list[str]:
         return [line for actor in self.actors for line in actor.describe()]

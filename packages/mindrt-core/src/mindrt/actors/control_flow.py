@@ -22,10 +22,13 @@ class _ControlActor(NodeActor):
             raise InputError(f"{self.name}: {what} must have one element, not be {tensor.type}.")
         return int(array.item())
 
-    def _finish(self, frame: Frame, outputs: Slots) -> None:
+    def _with_sizes_bound(self, frame: Frame, outputs: Slots) -> Slots:
         if self.node.defines:
             bind_sizes(frame, self.node.defines, self.outputs, outputs)
-        self.send(frame, outputs)
+        return outputs
+
+    def _finish(self, frame: Frame, outputs: Slots) -> None:
+        self.send(frame, self._with_sizes_bound(frame, outputs))
 
 
 class BranchActor(_ControlActor):
@@ -37,14 +40,19 @@ class BranchActor(_ControlActor):
         self._if_false = compile(node.attribute("if_false", Graph))
         self._equals = node.attributes["equals"]
         self._boundary = 1 + len(self._if_true.entry.outputs)
+        self.returns_outputs = self._if_true.is_callable and self._if_false.is_callable
 
-    def run(self, frame: Frame, inputs: Slots) -> None:
+    def run(self, frame: Frame, inputs: Slots) -> Slots | None:
         condition = self._scalar(frame, inputs[0], "the condition")
         if condition if self._equals is None else condition == self._equals:
             body, operands = self._if_true, inputs[1 : self._boundary]
         else:
             body, operands = self._if_false, inputs[self._boundary :]
+        if self.returns_outputs:
+            inputs.clear()
+            return self._with_sizes_bound(frame, body.call(frame.context, frame.bindings, operands))
         body.start(frame.context, frame.bindings, operands, partial(self._finish, frame))
+        return None
 
     def describe(self) -> list[str]:
         return [*indented(f"if, for {self.name}:", self._if_true), *indented("else:", self._if_false)]

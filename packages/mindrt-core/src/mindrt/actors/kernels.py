@@ -44,6 +44,7 @@ class KernelActor(OpActor):
     """Launches one kernel. Its last input is the plan, from its infer actor or, where no size is symbolic, bound."""
 
     remembered_plans = PLANS_FOR_A_KERNEL
+    returns_outputs = True
 
     def __init__(
         self,

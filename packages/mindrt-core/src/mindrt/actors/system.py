@@ -25,8 +25,11 @@ def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> l
     """Run to the end on this thread, wait for the devices, and return the results or raise the first error."""
     context.promises = [Promise() for _ in actors.exit.inputs]
     try:
-        actors.start(context, {}, inputs, partial(_deliver, context))
-        _fire_ready(context)
+        if actors.is_callable:
+            _deliver(context, actors.call(context, {}, inputs))
+        else:
+            actors.start(context, {}, inputs, partial(_deliver, context))
+            _fire_ready(context)
         while context.active:
             _await_workers(context)
             _fire_ready(context)
