@@ -80,6 +80,11 @@ class _Maker:
         axes = tuple(axis for axis in range(x.rank) if self.random.random() < (0.7 if axis == x.rank - 1 else 0.2))
         return op.tanh(self.pick([op.reduce_sum, op.reduce_max, op.reduce_mean, op.softmax])(x, axes=axes))
 
+    def twins(self, x, values):
+        axes = (self.axis(x),) if x.rank else ()
+        values.append(op.tanh(op.reduce_sum(x, axes=axes)))
+        return op.tanh(op.reduce_min(x, axes=axes))
+
     def normalise(self, x, values):
         return op.layer_norm(x, self.fresh(x.shape[-1:]), 0.5, axes=(x.rank - 1,), epsilon=0.1) if x.rank else None
 
@@ -115,5 +120,5 @@ class _Maker:
 _MOVES = [
     *[_Maker.unary, _Maker.binary, _Maker.binary, _Maker.reshape] * 2,
     *[_Maker.choose, _Maker.transpose, _Maker.transpose, _Maker.repeat, _Maker.slice, _Maker.reduce, _Maker.normalise],
-    *[_Maker.concat, _Maker.pad, _Maker.take, _Maker.count, _Maker.matmul],
+    *[_Maker.concat, _Maker.pad, _Maker.take, _Maker.count, _Maker.matmul, _Maker.twins],
 ]

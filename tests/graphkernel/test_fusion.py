@@ -73,6 +73,10 @@ GROUPS = {
     ),
     "a residual and its norm": (lambda x: (norm(op.add(x, op.exp(x))), op.add(x, op.exp(x))), ["exp add layer_norm"]),
     "a norm after a product": (lambda x: norm(op.add(linear(x), x)), ["matmul add add", "layer_norm"]),
+    "twin reductions": (
+        lambda x: (op.reduce_min(x, axes=(2,)), op.reduce_max(x, axes=(2,))),
+        ["reduce_min reduce_max"],
+    ),
     "rows and columns": (lambda x: op.softmax(op.softmax(x, axes=(2,)), axes=(1,)), ["softmax", "softmax"]),
     "no transposition around attention": (self_attention, ["matmul add", "attention", "matmul add"]),
     "cheap work is repeated": (lambda x: op.add(x, op.negative(op.narrow(x, 2, 0, 1))), ["negative add"]),

@@ -63,8 +63,9 @@ def dynamic_quantize(x: Value) -> Sequence[ValueType]:
 @dynamic_quantize.decomposes
 def _(x: Value) -> Sequence[Value]:
     axes = tuple(range(x.rank))
-    low = minimum(reshape(reduce_min(x, axes=axes), shape=()), 0)
-    high = maximum(reshape(reduce_max(x, axes=axes), shape=()), 0)
+    # Row by row first: threads can share that, and it can join a normalisation that produces `x`.
+    low = minimum(reshape(reduce_min(reduce_min(x, axes=axes[-1:]), axes=axes), shape=()), 0)
+    high = maximum(reshape(reduce_max(reduce_max(x, axes=axes[-1:]), axes=axes), shape=()), 0)
     scale = where(equal(low, high), 1, divide(subtract(high, low), 255))
     zero = saturate(rint(negative(divide(low, scale))), dtypes.UINT8)
     return quantize(x, scale, zero), scale, zero

@@ -51,6 +51,8 @@ class Clustering:
 
         A path from one to the other through a third cluster, which would become a cycle, holds both in place.
         """
+        if source.position >= reader.position:
+            return None
         others = (other.position for other in reader.sources if other is not source)
         if max(others, default=-1) < source.position and reader.floor < source.position:
             return source.position
@@ -58,7 +60,11 @@ class Clustering:
             return reader.position
         return None
 
-    def merge(self, source: Cluster, reader: Cluster, position: int) -> Cluster:
+    def merge(self, source: Cluster, reader: Cluster) -> Cluster:
+        """Make `reader` part of `source`, at their meeting point."""
+        position = self.meeting_point(source, reader)
+        if position is None:
+            raise ValueError("merging these clusters would create a cycle")
         source.nodes += reader.nodes
         source.position, source.floor = position, max(source.floor, reader.floor)
         self._of.update(dict.fromkeys(reader.nodes, source))

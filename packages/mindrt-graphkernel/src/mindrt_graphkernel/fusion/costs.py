@@ -63,6 +63,8 @@ class _Chooser:
         self.roles, self.callback, self.support = roles, callback, support
         self.clustering = Clustering()
         self.traits: dict[Cluster, Traits] = {}
+        self.twins: dict[tuple[Value, tuple[int, ...]], Value] = {}
+        """The result of the first reduction of each value over each set of axes."""
         self.edges = {
             node: [edge_into(node, index, roles, callback) for index in range(len(node.inputs))]
             for node in graph.nodes
@@ -84,7 +86,11 @@ class _Chooser:
             self.traits[cluster] = self._traits_of(node)
             if self.roles[node] is not Role.ANCHOR:
                 for edge in sorted(edges, key=self._preference, reverse=True):
-                    cluster = self._try_merge(edge, node, cluster)
+                    source = self.clustering.of(edge.source)
+                    if source and self._can_merge(source, cluster) and self._pays(node, source, cluster):
+                        cluster = self._merge(source, cluster)
+            if self.roles[node] is Role.REDUCTION:
+                self._join_twin(node, cluster)
         return self.clustering.in_order()
 
     def _traits_of(self, node: Node) -> Traits:
@@ -106,22 +112,28 @@ class _Chooser:
             return False, -1
         return self.traits[source].anchor is not None, source.position
 
-    def _try_merge(self, edge: Edge, node: Node, reader: Cluster) -> Cluster:
-        source = self.clustering.of(edge.source)
-        if source is None or source is reader or source not in self.traits:
-            return reader
-        merged = self.traits[source] | self.traits[reader]
+    def _can_merge(self, source: Cluster, reader: Cluster) -> bool:
+        if source not in self.traits:
+            return False
         # A concatenation of many parts has that many buffers with or without company.
         most_inputs = max(self.support.most_buffers // 2, len(reader.inputs) + 1)
-        if merged.weight > self.support.most_nodes or len(source.inputs | reader.inputs) > most_inputs:
-            return reader
-        position = self.clustering.meeting_point(source, reader)
-        if position is None or not self._pays(node, source, reader):
-            return reader
-        del self.traits[reader]
-        cluster = self.clustering.merge(source, reader, position)
-        self.traits[cluster] = merged
-        return cluster
+        return (
+            self.traits[source].weight + self.traits[reader].weight <= self.support.most_nodes
+            and len(source.inputs | reader.inputs) <= most_inputs
+            and self.clustering.meeting_point(source, reader) is not None
+        )
+
+    def _merge(self, source: Cluster, reader: Cluster) -> Cluster:
+        self.traits[source] |= self.traits.pop(reader)
+        return self.clustering.merge(source, reader)
+
+    def _join_twin(self, node: Node, cluster: Cluster) -> None:
+        """Reductions over the same rows of one tensor, such as its least and greatest, read it once together."""
+        key = node.inputs[0], node.integers("axes")
+        twin = self.clustering.of(self.twins.setdefault(key, node.output))
+        # What reads the twin's results already is joined to it, or kept from it, by the rules for edges.
+        if twin and twin not in cluster.sources and self._can_merge(twin, cluster):
+            self._merge(twin, cluster)
 
     def _pays(self, node: Node, source: Cluster, reader: Cluster) -> bool:
         """Whether `reader`, which `node` has just joined, should take in `source`."""
