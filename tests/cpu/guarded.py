@@ -106,7 +106,7 @@ def load_both(function, *types, kernel="native", **options):
     """The guarded native Model, which must have no NumPy kernel, and NumPy's."""
     graph = graph_of(function, *types)
     native = load_guarded(graph, **options)
-    assert kernel in native.explain() and "numpy" not in native.explain().lower(), native.explain()
+    assert kernel in native.explain() and not re.search("(?i)numpy|failed", native.explain()), native.explain()
     return graph, native, mindrt.load(graph, fuse=False, device_options={"native": False})
 
 

@@ -59,8 +59,12 @@ class NativeDevice(NumpyDevice):
         return f"{self.name} ({target.processor}, {target.name})" if detailed else self.name
 
     def kernel(self, node: Node) -> Kernel | Declined:
+        plain = self.plain_kernel(node)
+        if node.info is None and not isinstance(plain, Declined):
+            # Core is only asking, and most such nodes will be fused before it wants their loops.
+            return plain
         native = self._native_kernel(node)
-        if not isinstance(native, Declined) or isinstance(plain := self.plain_kernel(node), Declined):
+        if not isinstance(native, Declined) or isinstance(plain, Declined):
             return native
         plain.note = native.reason
         return plain

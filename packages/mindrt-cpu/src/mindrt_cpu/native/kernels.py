@@ -102,12 +102,13 @@ class NativeKernel(_TapeKernel):
         machinery(self._compiler)  # now, since `resize` must not compile
 
     def _describe(self, frame: Frame) -> Iterator[tuple[Description, LoopNest | None]]:
-        for nest in self._nests or [None]:
-            if nest and not nest.anchor:
-                yield describe_loops(frame.body(nest)), nest
+        if not self._nests:
+            yield from ((it, None) for it in RECIPES[frame.node.operator].describe(Site(frame)))
+        for nest in self._nests:
+            if nest.anchor:
+                yield from ((it, nest) for it in RECIPES[nest.anchor.operator].describe(Site(frame, nest)))
             else:
-                site = Site(frame, nest)
-                yield from ((description, nest) for description in RECIPES[site.operator].describe(site))
+                yield describe_loops(frame.body(nest)), nest
 
     @cached_property
     def tape(self) -> Tape:  # type: ignore[override]  # most kernels are recorded, and never need one of their own

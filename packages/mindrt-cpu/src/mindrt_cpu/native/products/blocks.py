@@ -168,7 +168,7 @@ def _multiply_strips(
         sums = room.cast(sum_type(panel.element)) + first * width
         with k.when(span.is_last), k.loop(0, height) as row:
             results.prefetch(block.first_row + first + row, column)
-        lookahead = upcoming and _share_of(upcoming, block.rows, first, span.length)
+        lookahead = _share_of(upcoming, block.rows, first, span.length) if upcoming else None
         multiply_panel(sums, rows.after(first), panel, height, span.length, accumulate=span.start, lookahead=lookahead)
         with k.when(span.is_last), k.loop(0, height) as row:
             results.finish(block.first_row + first + row, column, (sums + row * width).load(width), count)

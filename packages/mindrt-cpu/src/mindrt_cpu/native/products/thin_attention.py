@@ -75,7 +75,9 @@ class ThinAttention:
         it, lanes = self.whole, k.target.lanes
         peak = k.variable(k.constant(-math.inf, FLOAT32.times(lanes)))
         with k.blocks(0, count, lanes) as (key, present):
-            mask = it.mask and it.mask.at(k, *position, first + key).load(lanes, k.stride(it.mask.strides[3]), present)
+            mask = None
+            if it.mask:
+                mask = it.mask.at(k, *position, first + key).load(lanes, k.stride(it.mask.strides[3]), present)
             score = it.masked((scores + key).load(lanes), mask)
             score = select(first_lanes(present, lanes), score, -math.inf)
             (scores + key).store(score)
