@@ -225,7 +225,9 @@ def _describe(site: Site) -> list[Recurrence]:
     return [
         Recurrence(
             _cell(site),
-            *map(Passed, (*projected.shape[:2], size)),
+            steps=Passed(projected.shape[0]),
+            batch=Passed(projected.shape[1]),
+            size=Passed(size),
             ragged=size % site.target.lanes != 0,
             projected=projected.view,
             weights=site.packer.pack(matrix.reshape(size, -1, size).swapaxes(0, 1)),

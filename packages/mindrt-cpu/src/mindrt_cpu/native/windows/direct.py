@@ -133,9 +133,9 @@ class _Results:
         self.outlet.prefetch(self.k, self.pixels[row - self.first_row], self.first_channel + column)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
-        k, lanes, pixel = self.k, self.k.target.lanes, self.pixels[row - self.first_row]
-        for first in range(0, sums.type.lanes, lanes):
-            with k.when(count > first):
-                vector = sums.shuffle(range(first, first + lanes))
-                length = minimum(count - first, lanes) if self.outlet.ragged else None
-                self.outlet.epilogue.finish(k, (*pixel, self.first_channel + column + first), vector, length)
+        k, pixel, channel = self.k, self.pixels[row - self.first_row], self.first_channel + column
+        with k.when(count.equals(sums.type.lanes), likely=True):
+            self.outlet.epilogue.finish(k, (*pixel, channel), sums, None)
+        with k.otherwise():
+            (stored := k.stack(sums.type.scalar, sums.type.lanes)).store(sums)
+            self.outlet.deliver(k, pixel, channel, stored, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -82,8 +83,8 @@ def _lanes(problem: Problem) -> Lanes | None:
     """None where the groups are better served by a matrix product."""
     source, vector, total = problem.source, problem.site.target.lanes, problem.filters * problem.groups
     # Two vectors use all of each cache line at once, if the registers allow.
-    widths = (2 * vector, vector) if dims.at_most(source.axes[-1].window, 3) else (vector,)
-    widths = tuple(it for it in widths if source.has_adjacent_channels and dims.at_most(it, total))
+    widths = [2 * vector, vector] if dims.at_most(source.axes[-1].window, 3) else [vector]
+    widths = [it for it in widths if source.has_adjacent_channels and dims.at_most(it, total)]
     channels, filters = (1, 1) if problem.weights is None else (source.channels, problem.filters)
     if channels == filters == 1:
         return Lanes(max(widths, default=1))
@@ -121,9 +122,9 @@ def _live_by_tap(problem: Problem, weights: View) -> View | None:
     """Depthwise weights that come at run time, with the axes that `_by_tap` gives."""
     outer = problem.window[:-1]
     lines = Strided(outer, weights.strides[3:-1]).reshape((dims.product(outer),))
-    return lines and passed_view(
-        View(weights.memory, weights.offset, (*lines.strides, weights.strides[-1], 0, weights.strides[0]))
-    )
+    if lines is None:
+        return None
+    return passed_view(replace(weights, strides=(*lines.strides, weights.strides[-1], 0, weights.strides[0])))
 
 
 def _winograd(problem: Problem) -> WinogradConvolution | None:

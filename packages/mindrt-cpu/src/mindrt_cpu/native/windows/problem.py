@@ -101,8 +101,8 @@ def _steps(site: Site) -> Shape:
 
 def _weights(site: Site, groups: int) -> Array | View:
     weights = site.operands[1]
-    order = (0, 2, 1) if site.operator is op.transposed_convolution else (0, 1, 2)
-    order += tuple(range(3, len(weights.shape) + 1))
+    leading = (0, 2, 1) if site.operator is op.transposed_convolution else (0, 1, 2)
+    order = (*leading, *range(3, len(weights.shape) + 1))
     if not weights.is_constant:
         strides = (weights.strides[0] * (weights.shape[0] // groups), *weights.strides)
         return replace(weights.view, strides=tuple(strides[axis] for axis in order))

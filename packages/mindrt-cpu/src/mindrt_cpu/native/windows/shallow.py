@@ -46,7 +46,7 @@ def multiply_shallow(
     channel: Value,
 ) -> None:
     """`pixels` has the position of each of the block's rows, and column 0 is that `channel`."""
-    tile_rows, lanes, width = k.target.tile_rows, k.target.lanes, k.target.panel_width
+    tile_rows, width = k.target.tile_rows, k.target.panel_width
     with k.loop(0, block.rows, tile_rows) as first:
         # The last tile repeats its last row, and writes the same results again.
         rows = [minimum(first + row, block.rows - 1) for row in range(tile_rows)]
@@ -57,18 +57,21 @@ def multiply_shallow(
             for *line, across in places:
                 outlet.prefetch(k, [*line, across + _TILES_AHEAD * tile_rows], channel + column)
             tile = _multiply(k, starts, right.panel(column, count, k.index(0), depth), depth)
-            for vector in range(k.target.tile_vectors):
-                with k.when(count >= (vector + 1) * lanes, likely=True):
-                    for pixel, sums in zip(places, tile.sums, strict=True):
-                        outlet.epilogue.finish(k, (*pixel, channel + column + vector * lanes), sums[vector].get(), None)
-            if outlet.ragged:
-                with k.when((rest := count & (lanes - 1)) > 0):
-                    tile.store(stored := k.stack(FLOAT32, tile_rows * width))
-                    with k.loop(0, minimum(block.rows - first, tile_rows)) as row:
-                        done = count - rest
-                        outlet.deliver(
-                            k, pixels[first + row], channel + column + done, stored + row * width + done, rest
-                        )
+            with k.when(count.equals(width), likely=True):
+                for pixel, sums in zip(places, tile.sums, strict=True):
+                    outlet.epilogue.finish(k, (*pixel, channel + column), _joined(sums), None)
+            with k.otherwise():
+                tile.store(stored := k.stack(FLOAT32, tile_rows * width))
+                with k.loop(0, minimum(block.rows - first, tile_rows)) as row:
+                    outlet.deliver(k, pixels[first + row], channel + column, stored + row * width, count)
+
+
+def _joined(vectors: Sequence[Value]) -> Value:
+    """One long vector. An activation is a long chain of steps, and those of its parts then overlap."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
+    return first.shuffle(range(2 * first.type.lanes), second)
 
 
 def _multiply(k: KernelCode, rows: Sequence[Pointer], panel: Pointer, depth: Value) -> Tile:

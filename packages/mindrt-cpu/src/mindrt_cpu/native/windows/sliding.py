@@ -207,7 +207,8 @@ class Sliding:
 
     def _sum(self, k: KernelCode, table: Pointer, lines: Value, filter: Value, offset: Value) -> list[Variable]:
         """One sweep's totals for a vector, whose channels start `offset` after those that the table points to."""
-        sweep, lanes, zero = self.sweep, self.lanes, self.image.zero and self.image.zero.at(k).load().to(FLOAT32)
+        sweep, lanes = self.sweep, self.lanes
+        zero = self.image.zero.at(k).load().to(FLOAT32) if self.image.zero else None
         totals = [
             k.variable(k.constant(self.combine.identity, FLOAT32.times(lanes.count))) for _ in range(sweep.pixels)
         ]

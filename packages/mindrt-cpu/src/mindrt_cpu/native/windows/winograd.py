@@ -191,7 +191,11 @@ class _Block:
                 products = self.products + tile * k.target.panel_width
                 k.call(_FromPoints(self.tilings), results, products, self.products_step, columns)
                 done.set(tile)
-            self.convolution.outlet.deliver(k, pixel, column, results + place * _GROUP_COLUMNS, columns)
+            outlet, found = self.convolution.outlet, results + place * _GROUP_COLUMNS
+            with k.when(columns.equals(_GROUP_COLUMNS), likely=True):
+                outlet.epilogue.finish(k, (*pixel, column), found.load(_GROUP_COLUMNS), None)
+            with k.otherwise():
+                outlet.deliver(k, pixel, column, found, columns)
 
 
 def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target) -> Held:
