@@ -56,7 +56,7 @@ def _fixed_shapes(models: Sequence[str], settings: Settings, dry: bool) -> Itera
     start_up = Table(
         "GPU: seconds from load to the first result, with empty caches",
         ("Model", OURS, GRAPHED, "Ratio"),
-        note="mindrt starts from an exported program, and torch.compile from the module.",
+        note="mindrt starts from the bytes of an ONNX file, and torch.compile from the module.",
     )
     for model in models:
         size = _DRY_SIZE if dry else SIZES[model]

@@ -52,7 +52,7 @@ class Engine:
         torch.set_grad_enabled(False)
         self._name, self._on_gpu, self._model = name, device != "torch-cpu", None
         module, place = gpu_models.build(name, shallow=not self._on_gpu), device.removeprefix("torch-")
-        self._program = gpu_models.export(name, module, side) if engine == "mindrt" else None
+        self._file = gpu_models.export(name, module, side) if engine == "mindrt" else None
         torch.zeros(1, device=place).cpu()  # Starting CUDA is no part of any engine's start-up.
         self._start = partial(self._start_peer, engine, module, place, lengths_change)
         if engine == "mindrt":
@@ -60,7 +60,7 @@ class Engine:
         self._run: Run | None = None
 
     def _start_mindrt(self, device: str) -> Run:
-        model = self._model = mindrt.load(self._program, device=device, precision="float16", fallback=False)
+        model = self._model = mindrt.load(self._file, device=device, precision="float16", fallback=False)
         return lambda feeds: next(iter(model.run(feeds).values()))
 
     def _start_peer(self, engine: str, module: torch.nn.Module, device: str, lengths_change: bool) -> Run:

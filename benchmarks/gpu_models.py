@@ -1,12 +1,14 @@
 """The GPU workloads' models, built from their configurations with seeded weights, so that nothing is fetched."""
 
+import io
+import warnings
+
 import numpy as np
 import torch
 import transformers
 
 from benchmarks import zoo
 
-LONGEST = 512
 _ENCODERS = {"minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}, "bert": {}}
 """How each differs from BERT-base, which is the default configuration."""
 
@@ -57,12 +59,15 @@ def feeds(name: str, batch: int, size: int, seed: int = 0) -> zoo.Feeds:
     return zoo.tokens(random, batch, size) if name in _ENCODERS else zoo.images(random, batch, size, size)
 
 
-def export(name: str, module: torch.nn.Module, side: int = 224) -> torch.export.ExportedProgram:
-    """For any batch, and any length of text."""
-    free, text = torch.export.Dim.DYNAMIC, name in _ENCODERS
-    example = tuple(map(torch.from_numpy, feeds(name, 2, 9 if text else side).values()))
-    axes = {0: free, 1: free} if text else {0: free}
-    return torch.export.export(module, example, dynamic_shapes=[axes] * len(example))
+def export(name: str, module: torch.nn.Module, side: int = 224) -> bytes:
+    """An ONNX file for any batch, and any length of text. Torch's older exporter needs no further package."""
+    text, file = name in _ENCODERS, io.BytesIO()
+    example = feeds(name, 2, 9 if text else side)
+    axes = dict.fromkeys(example, {0: "batch", 1: "length"} if text else {0: "batch"})
+    with warnings.catch_warnings(action="ignore"):
+        tensors = tuple(map(torch.from_numpy, example.values()))
+        torch.onnx.export(module, tensors, file, input_names=list(example), dynamic_axes=axes, dynamo=False)
+    return file.getvalue()
 
 
 def least_cosine(actual: np.ndarray, expected: np.ndarray) -> float:

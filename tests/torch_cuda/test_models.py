@@ -25,12 +25,12 @@ def models():
 @pytest.mark.parametrize("device", DEVICES)
 def test_against_torch_with_no_node_on_the_host(models, device, name):
     module = models.build(name, shallow=device != "cuda")
-    program = models.export(name, module, SIDE)
+    file = models.export(name, module, SIDE)
     sizes = (SIDE,) * 3 if name == "resnet50" else (37, 40, 33)
     requests = [models.feeds(name, 3, size, seed) for seed, size in enumerate(sizes)]
     expected = [module(*map(torch.from_numpy, feeds.values())).numpy() for feeds in requests]
     for precision in (None, "float16", "bfloat16"):
-        with mindrt.load(program, device=device, precision=precision, fallback=False) as model:
+        with mindrt.load(file, device=device, precision=precision, fallback=False) as model:
             compiles = model.stats().compiles
             for feeds, wanted in zip(requests, expected, strict=True):
                 (result,) = model.run(feeds).values()
