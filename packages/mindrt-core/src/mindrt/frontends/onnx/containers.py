@@ -59,7 +59,8 @@ def when_typed(build: Callable[..., Value], *inputs: Value) -> Value:
 def stacked(sequence: Listed | Stacked) -> Stacked:
     if isinstance(sequence, Stacked):
         return sequence
-    return Stacked(*defer(_stack, sequence.elements, 2))
+    data, shapes = defer(_stack, sequence.elements, 2)
+    return Stacked(data, shapes)
 
 
 def _stack(*elements: Value) -> Sequence[Value]:

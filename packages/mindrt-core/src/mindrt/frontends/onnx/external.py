@@ -2,29 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path, PurePath, PureWindowsPath
 
 from mindrt.errors import ModelError
 from mindrt.frontends.onnx.weights import Span
 
 
-class ExternalFiles:
-    """The files beside one model. One is open at a time, since some models have a file for each tensor."""
+class ExternalData:
+    """The external data of a model in memory, which has only what comes with it, by location."""
 
-    def __init__(self, folder: Path | None = None, fetch: Callable[[str], object] | None = None) -> None:
-        """`fetch` brings a file that is missing from `folder`."""
-        self._fetch = fetch
-        self._folder = folder and Path(os.path.realpath(folder))
-        self._last: tuple[Path, Span] | None = None
-        self._taken: Counter[Path] = Counter()
+    def __init__(self, contents: Mapping[str, bytes] | None = None) -> None:
+        self._contents = contents or {}
+        self._taken: Counter[Hashable] = Counter()
 
     def span(self, what: str, entries: dict[str, str], expected: int) -> Span:
         """The data of the tensor `what`, from its `external_data` entries."""
         location = entries.get("location", "")
         where = f"{what} keeps its data in {location!r}"
-        path = self._resolve(location, where)
-        whole = self._open(path, where)
+        identity, whole = self._find(location, where)
         offset, length = _count(entries, "offset", 0, where), _count(entries, "length", expected, where)
         if offset + length > whole.length:
             raise ModelError(
@@ -32,14 +28,33 @@ class ExternalFiles:
                 "Its download may have been cut short."
             )
         # Ranges may overlap, but a small file must not be able to stand for endless weights.
-        self._taken[path] += length
-        if self._taken[path] > 2 * whole.length:
+        self._taken[identity] += length
+        if self._taken[identity] > 2 * whole.length:
             raise ModelError(f"{where}, in a range that overlaps those of other tensors.")
         return Span(whole.file, offset, length)
 
-    def _resolve(self, location: str, where: str) -> Path:
-        if self._folder is None:
+    def _find(self, location: str, where: str) -> tuple[Hashable, Span]:
+        """A file, after something that is equal for all the locations that name it."""
+        if location not in self._contents:
             raise ModelError(f"{where}, but a model in memory has no folder to look in. Load it by its path.")
+        return location, Span.of(self._contents[location])
+
+
+class ExternalFiles(ExternalData):
+    """The files beside a model. One is open at a time, since some models have a file for each tensor."""
+
+    def __init__(self, folder: Path, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` brings a file that is missing from `folder`."""
+        super().__init__()
+        self._fetch = fetch
+        self._folder = Path(os.path.realpath(folder))
+        self._last: tuple[Path, Span] | None = None
+
+    def _find(self, location: str, where: str) -> tuple[Hashable, Span]:
+        path = self._resolve(location, where)
+        return path, self._open(path, where)
+
+    def _resolve(self, location: str, where: str) -> Path:
         if PurePath(location).is_absolute() or PureWindowsPath(location).anchor:
             raise ModelError(f"{where}, an absolute path. External data must lie within the model's folder.")
         if not location or "\0" in location:

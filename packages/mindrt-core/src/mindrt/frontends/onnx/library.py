@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol, cast
 
 from onnx import FunctionProto, TypeProto, defs, helper
 
 import mindrt.frontends.onnx.converters  # noqa: F401 (registers them)
 from mindrt.errors import ModelError
 from mindrt.frontends.onnx.element_types import DTYPES
-from mindrt.frontends.onnx.external import ExternalFiles
+from mindrt.frontends.onnx.external import ExternalData
 from mindrt.frontends.onnx.limits import NEWEST_OPSET
 from mindrt.frontends.onnx.parser import Parser
 from mindrt.frontends.onnx.registry import BUILT_IN, DEFAULT, Converter, Registry
@@ -21,11 +22,26 @@ from mindrt.ir.scope import current
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
+class _Schema(Protocol):
+    """What is used of `onnx.defs.OpSchema`, whose stubs leave the functions out."""
+
+    since_version: int
+    attributes: Mapping[str, defs.OpSchema.Attribute]
+    function_opset_versions: Sequence[int]
+    context_dependent_function_opset_versions: Sequence[int]
+
+    def get_function_with_opset_version(self, opset: int, /) -> bytes: ...
+
+    def get_context_dependent_function_with_opset_version(
+        self, opset: int, node: bytes, input_types: Sequence[bytes], /
+    ) -> bytes: ...
+
+
 @dataclass(frozen=True)
 class StandardFunction:
     """An operator whose schema says how to make it from others."""
 
-    schema: defs.OpSchema
+    schema: _Schema
 
     def specialise(self, node: OnnxNode, inputs: Sequence[object], attributes: Mapping[str, object]) -> OnnxFunction:
         """The body for one node. It may depend on the node's attributes and on its inputs' types."""
@@ -42,11 +58,11 @@ class StandardFunction:
         ]
         declared = self.schema.attributes.values()
         function.attribute_proto.extend(each.default_value for each in declared if each.default_value.type)
-        return Parser(TensorReader(ExternalFiles())).function(function)
+        return Parser(TensorReader(ExternalData())).function(function)
 
     def _message(self, node: OnnxNode, inputs: Sequence[object], attributes: Mapping[str, object]) -> FunctionProto:
         schema = self.schema
-        if schema.has_function:
+        if schema.function_opset_versions:
             return FunctionProto.FromString(schema.get_function_with_opset_version(max(schema.function_opset_versions)))
         message = helper.make_node(node.kind, node.inputs, node.outputs)
         message.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
@@ -97,8 +113,9 @@ def built_in(domain: str, name: str, opset: int) -> Converter | StandardFunction
         return converter
     if not (name.isascii() and name.isalnum() and 0 < opset <= defs.onnx_opset_version() and defs.has(name, opset)):
         return None
-    schema = defs.get_schema(name, opset)
+    schema = cast("_Schema", defs.get_schema(name, opset))
     # Under an opset that is newer than the converters, they still serve the operators that have not changed.
     if converter and schema.since_version <= NEWEST_OPSET:
         return converter
-    return StandardFunction(schema) if schema.has_function or schema.has_context_dependent_function else None
+    has_body = schema.function_opset_versions or schema.context_dependent_function_opset_versions
+    return StandardFunction(schema) if has_body else None

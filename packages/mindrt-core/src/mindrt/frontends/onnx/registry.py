@@ -94,7 +94,7 @@ class Converter:
 
 
 def _alternatives(annotation: object) -> tuple[type, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)  # type: ignore[return-value]
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
 def _as_annotated(given: object, annotation: object, what: str) -> object:

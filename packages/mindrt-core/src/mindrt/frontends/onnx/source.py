@@ -1,7 +1,9 @@
 """Opens what was passed to `load`: a path, a path on the Hugging Face hub, bytes or a `ModelProto`."""
 
 import os
+from collections.abc import Mapping
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +13,13 @@ from onnx import ModelProto
 
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.frontends.onnx import hub
-from mindrt.frontends.onnx.external import ExternalFiles, refuse_pointer
+from mindrt.frontends.onnx.external import ExternalData, ExternalFiles, refuse_pointer
 from mindrt.frontends.onnx.interface import build_graph
 from mindrt.frontends.onnx.limits import TOO_DEEP
 from mindrt.frontends.onnx.parser import Parser
 from mindrt.frontends.onnx.syntax import Description, OnnxModel
-from mindrt.frontends.onnx.tensors import TensorReader
-from mindrt.frontends.onnx.weights import Span
+from mindrt.frontends.onnx.tensors import STORE_LOCATION, TensorReader
+from mindrt.frontends.onnx.weights import Span, WeightStore
 from mindrt.frontends.onnx.wire import split_weights
 from mindrt.hooks.records import ImportContext
 from mindrt.ir import Graph
@@ -30,6 +32,9 @@ class OnnxSource:
     """A model that has been read and checked. It no longer depends on its files, and pickles with its weights."""
 
     model: OnnxModel
+    message: bytes
+    """The serialised `ModelProto`, with `store` as its only external data."""
+    store: WeightStore
 
     @property
     def description(self) -> Description:
@@ -43,13 +48,21 @@ class OnnxSource:
     def build(self, context: ImportContext, /) -> tuple[Graph, Signature]:
         return build_graph(self.model, context)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (self.message, {STORE_LOCATION: self.store.contents()})
+
+
+def _unpickle(message: bytes, external: Mapping[str, bytes]) -> OnnxSource:
+    """Stored pickles name this function, so it keeps its place and its arguments."""
+    return _read(Span.of(message), ExternalData(external), "the pickled model")
+
 
 def open_source(source: object, options: Options | None = None) -> OnnxSource | None:
     """The model that `source` holds or names, or None if `source` is of no type that could."""
     if isinstance(source, ModelProto):
-        return _read(source, ExternalFiles(), "the model")
+        return _read(deepcopy(source), ExternalData(), "the model")
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read(Span.of(bytes(source)), ExternalFiles(), "the model's bytes")
+        return _read(Span.of(bytes(source)), ExternalData(), "the model's bytes")
     if not isinstance(source, str | os.PathLike):
         return None
     name = os.fsdecode(source)
@@ -59,21 +72,21 @@ def open_source(source: object, options: Options | None = None) -> OnnxSource | 
         if not path.is_file():
             reason = "it is not a file; name the model's .onnx file" if path.exists() else "there is no such file"
             raise ModelError(f"cannot load {name!r}: {reason}.")
-        with path.open("rb") as file:
-            return _read(Span(file, 0, path.stat().st_size), ExternalFiles(path.parent, fetch), repr(name))
+        with path.open("rb") as file, closing(ExternalFiles(path.parent, fetch)) as external:
+            return _read(Span(file, 0, path.stat().st_size), external, repr(name))
     except OSError as error:
         raise ModelError(f"cannot load {name[:1000]!r}: {error.strerror}.") from error
 
 
-def _read(source: Span | ModelProto, external: ExternalFiles, subject: str) -> OnnxSource:
+def _read(source: Span | ModelProto, external: ExternalData, subject: str) -> OnnxSource:
     try:
         if isinstance(source, Span):
             if not source.length:
                 raise ModelError("the file is empty.")
             refuse_pointer(source, "it")
         message, weights = split_weights(source) if isinstance(source, Span) else (source, {})
-        with closing(external):
-            return OnnxSource(Parser(TensorReader(external)).model(message, weights))
+        tensors = TensorReader(external)
+        return OnnxSource(Parser(tensors).model(message, weights), message.SerializeToString(), tensors.store)
     except DecodeError as error:
         # Protobuf has a limit of its own on nesting, a little past ours.
         reason = TOO_DEEP if "depth" in str(error).lower() else "it is truncated, damaged or not an ONNX model."

@@ -7,13 +7,16 @@ from onnx import SparseTensorProto, TensorProto, helper
 
 from mindrt.errors import ModelError
 from mindrt.frontends.onnx.element_types import dtype_of
-from mindrt.frontends.onnx.external import ExternalFiles
+from mindrt.frontends.onnx.external import ExternalData
 from mindrt.frontends.onnx.limits import MOST_SPARSE_BYTES
 from mindrt.frontends.onnx.weights import SMALL, Span, Stored, WeightStore, array_of
 from mindrt.ir import Array, DType, dtypes
 from mindrt.ir.builder import MOST_AXES
 from mindrt.ir.expressions import LARGEST_SIZE
 from mindrt.ir.types import format_type
+
+STORE_LOCATION = "weights"
+"""What a message calls the store, as if it were a file of external data."""
 
 
 def text(field: str | bytes) -> str:
@@ -22,11 +25,11 @@ def text(field: str | bytes) -> str:
 
 
 class TensorReader:
-    """Reads the tensors of one model."""
+    """Reads the tensors of one model, and leaves each message pointing to where its data is now kept."""
 
-    def __init__(self, external: ExternalFiles) -> None:
+    def __init__(self, external: ExternalData) -> None:
+        self.store = WeightStore()
         self._external = external
-        self._store = WeightStore()
         self._shared: dict[object, Array | Stored] = {}
         self._sparse_bytes = 0
 
@@ -34,14 +37,15 @@ class TensorReader:
         """`data` is the tensor's `raw_data`, where that was left in the file."""
         what = f"the tensor {text(tensor.name)!r}" if tensor.name else "a tensor"
         dtype, shape = dtype_of(tensor.data_type, what), _checked_shape(tuple(tensor.dims), what)
-        if tensor.data_location != TensorProto.EXTERNAL:
-            return self._keep(data or Span.of(tensor.raw_data or _listed_bytes(tensor, dtype)), dtype, shape, what)
-        entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
-        key = (dtype, shape, *entries.items())
-        if key not in self._shared:
-            span = self._external.span(what, entries, math.prod(shape) * dtype.itemsize)
-            self._shared[key] = self._keep(span, dtype, shape, what)
-        return self._shared[key]
+        if tensor.data_location == TensorProto.EXTERNAL:
+            entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+            key = (dtype, shape, *entries.items())
+            if key not in self._shared:
+                span = self._external.span(what, entries, math.prod(shape) * dtype.itemsize)
+                self._shared[key] = self._keep(span, dtype, shape, what)
+            return _point(tensor, self._shared[key])
+        kept = self._keep(data or Span.of(tensor.raw_data or _listed_bytes(tensor, dtype)), dtype, shape, what)
+        return _point(tensor, kept) if isinstance(kept, Stored) else kept
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
         what = f"the sparse tensor {text(tensor.values.name)!r}"
@@ -71,7 +75,19 @@ class TensorReader:
             data = Span.of((np.frombuffer(data.read(0, expected), np.uint8) != 0).tobytes())
         if expected < SMALL:
             return np.frombuffer(data.read(0, expected), dtype).reshape(shape)
-        return Stored(self._store, self._store.add(data), dtype, shape)
+        return Stored(self.store, self.store.add(data), dtype, shape)
+
+
+def _point(tensor: TensorProto, kept: Array | Stored) -> Array | Stored:
+    for field in ("raw_data", "external_data", "data_location", helper.tensor_dtype_to_field(tensor.data_type)):
+        tensor.ClearField(field)
+    if isinstance(kept, Stored):
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=STORE_LOCATION)
+        tensor.external_data.add(key="offset", value=str(kept.offset))
+    else:
+        tensor.raw_data = kept.tobytes()
+    return kept
 
 
 def _checked_shape(shape: tuple[int, ...], what: str) -> tuple[int, ...]:

@@ -44,13 +44,11 @@ class Span:
 
 
 class WeightStore:
-    """The temporary file. It pickles as its bytes."""
+    """The temporary file."""
 
-    def __init__(self, contents: bytes = b"") -> None:
+    def __init__(self) -> None:
         self._size = 0
         self._memory: mmap.mmap | bytes = b""
-        if contents:
-            self.add(Span.of(contents))
 
     @cached_property
     def _file(self) -> BinaryIO:
@@ -92,15 +90,11 @@ class WeightStore:
         memory = self._mapped()
         array = np.frombuffer(memory, dtype, count, offset)
         if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            # A store that was pickled on another machine may have been laid out for smaller pages.
-            start = offset - offset % mmap.PAGESIZE
-            weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, start, offset + array.nbytes - start)
+            weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, offset, array.nbytes)
         return array
 
-    def __reduce__(self) -> tuple[type["WeightStore"], tuple[bytes]]:
-        if not self._size:
-            return WeightStore, (b"",)
-        return WeightStore, (self.view(0, np.dtype(np.uint8), self._size).tobytes(),)
+    def contents(self) -> bytes:
+        return self.view(0, np.dtype(np.uint8), self._size).tobytes()
 
 
 @dataclass(frozen=True, slots=True)

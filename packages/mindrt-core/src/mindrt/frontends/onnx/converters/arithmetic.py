@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.float_sizes import truncated_sizes
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import DType, Node, Operator, Value, constant, dtypes
@@ -188,7 +189,7 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 @converter("Cast")
 def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` apply to 8-bit floats only."""
-    return op.cast(x, to)
+    return truncated_sizes(x, to) or op.cast(x, to)
 
 
 @converter("CastLike")

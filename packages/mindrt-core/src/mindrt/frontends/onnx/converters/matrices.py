@@ -49,7 +49,7 @@ def determinant(x: Value) -> Value:
     """Gaussian elimination. Each column takes its pivot from the rows that have not served yet, without moving them."""
     require(x.rank >= 2, "expected square matrices, not {}", x.type)
     op.common_dtype(x, among=dtypes.FLOATS)
-    size, last = op.same_size(*x.shape[-2:], "expected square matrices, not {}", x.type), x.rank - 1
+    size, last = op.same_size(x.shape[-2], x.shape[-1], "expected square matrices, not {}", x.type), x.rank - 1
     batch, rows = x.shape[:-2], op.expand_dims(op.iota(size=size), 1)
 
     def eliminate(trip: Value, going: Value, matrix: Value, free: Value, product: Value) -> Sequence[Value]:

@@ -80,7 +80,8 @@ def insert(sequence: Tensors, x: Value, position: Value | None = None) -> Tensor
         if index is not None:
             return Listed((*sequence.elements[:index], x, *sequence.elements[index:]))
     sequence = stacked(sequence)
-    return Stacked(*defer(_inserted, [sequence.data, sequence.shapes, x, *filter(None, [position])], 2))
+    data, shapes = defer(_inserted, [sequence.data, sequence.shapes, x, *filter(None, [position])], 2)
+    return Stacked(data, shapes)
 
 
 def _inserted(data: Value, shapes: Value, x: Value, position: Value | None = None) -> Sequence[Value]:

@@ -142,18 +142,18 @@ def split(
 
 
 @converter("Slice")
-def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints | None = None) -> Value:
-    return _slice(x, starts, ends, axes, None)
+def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints = ()) -> Value:
+    return _slice(x, starts, ends, axes, ())
 
 
 @converter("Slice", since=10)
 def slice_by_inputs(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    return _slice(x, dims_of(starts), dims_of(ends), axes and axes_of(axes), steps and dims_of(steps))
+    return _slice(x, dims_of(starts), dims_of(ends), axes_of(axes) if axes else (), dims_of(steps) if steps else ())
 
 
-def _slice(x: Value, starts: Shape, ends: Shape, axes: Ints | None, steps: Shape | None) -> Value:
+def _slice(x: Value, starts: Shape, ends: Shape, axes: Ints, steps: Shape) -> Value:
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "the starts, ends, axes and steps differ in number")
     op.positive_axes(axes, x.rank)
