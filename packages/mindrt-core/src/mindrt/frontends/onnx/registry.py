@@ -8,6 +8,7 @@ A converter is a function that builds one ONNX node from operators, and its sign
 Inputs come by position, and an omitted one is None. Attributes come by keyword, checked against their annotations and
 converted to them. Two keywords are not attributes: `opset` is the version of the domain that the model imports, and
 `outputs` is the number of outputs up to the last one that is not omitted. Results beyond those are dropped.
+Optional attributes that several operators share can be declared once, in a TypedDict: `**shared: Unpack[Sliding]`.
 """
 
 import inspect
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
-from typing import Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import Literal, TypeAlias, TypeVar, Union, Unpack, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -58,7 +59,13 @@ class Converter:
 
     @cached_property
     def _attributes(self) -> dict[str, inspect.Parameter]:
-        return {each.name: each for each in self._of_kind(_Parameter.KEYWORD_ONLY) if each.name not in _NOT_ATTRIBUTES}
+        declared = self._of_kind(_Parameter.KEYWORD_ONLY)
+        for rest in self._of_kind(_Parameter.VAR_KEYWORD):
+            shared = get_type_hints(get_args(rest.annotation)[0]) if get_origin(rest.annotation) is Unpack else {}
+            declared += [
+                _Parameter(key, _Parameter.KEYWORD_ONLY, default=None, annotation=shared[key]) for key in shared
+            ]
+        return {each.name: each for each in declared if each.name not in _NOT_ATTRIBUTES}
 
     def check_inputs(self, place: str, inputs: Sequence[object]) -> None:
         """Raise unless `inputs` are as many as `build` takes, and of the kinds that it takes."""
@@ -85,7 +92,7 @@ class Converter:
             if name in self._attributes:
                 annotation = self._attributes[name].annotation
                 keywords[name] = _as_annotated(given, annotation, f"{place}: the attribute {name!r}")
-            elif self._of_kind(_Parameter.VAR_KEYWORD):
+            elif any(get_origin(rest.annotation) is not Unpack for rest in self._of_kind(_Parameter.VAR_KEYWORD)):
                 keywords[name] = given
             else:
                 raise UnsupportedError(f"{place}: mindrt knows no attribute {name!r} of {self.name} in opset {opset}.")

@@ -1,12 +1,13 @@
 """Quantisation, and the products and convolutions of quantised tensors."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar
-from mindrt.frontends.onnx.converters.windows import AutoPad, geometry_of, window_of, with_bias
+from mindrt.frontends.onnx.converters.windows import Convolving, convolution_geometry, with_bias
 from mindrt.frontends.onnx.element_types import dtype_of
-from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
+from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 
 
@@ -103,18 +104,12 @@ def integer_convolution(
     weight: Value,
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[Convolving],
 ) -> Value:
-    geometry = geometry_of(x.shape[2:], window_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
+    geometry = convolution_geometry(x, weight, sliding)
     x_zero = as_scalar(zero_or_default(x_zero, x.dtype))
     weight_zero = spread(zero_or_default(weight_zero, weight.dtype), weight, 0)
-    return op.integer_convolution(x, weight, x_zero, weight_zero, groups=group, **geometry)
+    return op.integer_convolution(x, weight, x_zero, weight_zero, groups=sliding.get("group", 1), **geometry)
 
 
 @converter("QLinearConv", since=10)
@@ -128,22 +123,8 @@ def quantised_convolution(
     scale: Value,
     zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[Convolving],
 ) -> Value:
-    sums = integer_convolution(
-        *(x, weight, x_zero, weight_zero),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    sums = integer_convolution(x, weight, x_zero, weight_zero, **sliding)
     x_scale, scale, zero = (as_scalar(each) for each in (x_scale, scale, zero))
     return requantize(with_bias(sums, bias), x_scale, spread(weight_scale, sums, 1), scale, zero)

@@ -4,17 +4,17 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters import activations as functions
 from mindrt.frontends.onnx.registry import Floats, Strings, converter
 from mindrt.ir import Shape, Value, dtypes, require
 
-Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Layer: TypeAlias = Callable[..., Sequence[Value]]
 """Maps (which direction, recurrent weights, *initial states, projected input) to the histories of the states."""
 
+_REVERSALS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "sigmoid": op.sigmoid,
     "tanh": op.tanh,
@@ -30,6 +30,18 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+class Recurring(TypedDict, total=False):
+    """The attributes that the three operators share."""
+
+    activation_alpha: Floats
+    activation_beta: Floats
+    activations: Strings
+    clip: float
+    direction: Literal["forward", "reverse", "bidirectional"]
+    hidden_size: int
+    layout: bool
+
+
 def activation_named(name: str, alphas: list[float], betas: list[float]) -> op.Activation:
     """An activation function, which takes those parameters that it has from the front of the lists."""
     require(name.lower() in _ACTIVATIONS, "there is no activation {!r}", name)
@@ -39,12 +51,11 @@ def activation_named(name: str, alphas: list[float], betas: list[float]) -> op.A
     return partial(function, **given) if given else function
 
 
-def _activations(
-    usual: Strings, direction: Direction, names: Strings, alphas: Floats, betas: Floats
-) -> list[list[op.Activation]]:
+def _activations(usual: Strings, settings: Recurring) -> list[list[op.Activation]]:
     """The functions of each direction."""
-    count, directions = len(usual), 2 if direction == "bidirectional" else 1
-    names, left = names or usual * directions, (list(alphas), list(betas))
+    count, directions = len(usual), len(_REVERSALS[settings.get("direction", "forward")])
+    names = settings.get("activations") or usual * directions
+    left = list(settings.get("activation_alpha", ())), list(settings.get("activation_beta", ()))
     require(len(names) >= count * directions, "expected {} activations, not {}", count * directions, names)
     chosen = [activation_named(name, *left) for name in names]
     return [chosen[index * count : (index + 1) * count] for index in range(directions)]
@@ -64,13 +75,11 @@ class _Network:
     bias: Value | None
     lengths: Value | None
     gates: int
-    hidden_size: int | None
-    direction: Direction
-    batch_first: bool
+    settings: Recurring
 
     def __post_init__(self) -> None:
         require(self.x.rank == self.recurrence.rank == 3, "{} does not fit {}", self.recurrence.type, self.x.type)
-        size, directions = self.hidden_size or self.recurrence.shape[2], len(self.reversals)
+        size, directions = self.settings.get("hidden_size") or self.recurrence.shape[2], len(self.reversals)
         op.require_exact_shape(self.recurrence, (directions, self.gates * size, size), "the recurrent weights")
         op.require_exact_shape(self.weights, (directions, self.gates * size, self.x.shape[2]), "the input weights")
         if self.bias:
@@ -78,7 +87,11 @@ class _Network:
 
     @property
     def reversals(self) -> tuple[bool, ...]:
-        return {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}[self.direction]
+        return _REVERSALS[self.settings.get("direction", "forward")]
+
+    @property
+    def batch_first(self) -> bool:
+        return self.settings.get("layout", False)
 
     def biases(self, index: int) -> list[Value]:
         """One direction's bias for the input, and that for the hidden state."""
@@ -120,16 +133,10 @@ def lstm(
     cell: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: bool = False,
-    layout: bool = False,
+    **settings: Unpack[Recurring],
 ) -> Sequence[Value]:
-    chosen = _activations(("sigmoid", "tanh", "tanh"), direction, activations, activation_alpha, activation_beta)
+    chosen, clip = _activations(("sigmoid", "tanh", "tanh"), settings), settings.get("clip")
 
     def layer(index: int, recurrence: Value, hidden: Value, cell: Value, projected: Value) -> Sequence[Value]:
         if chosen[index] == [op.sigmoid, op.tanh, op.tanh] and clip is None and not (peepholes or input_forget):
@@ -144,7 +151,7 @@ def lstm(
             coupled=input_forget,
         )
 
-    return _Network(x, weights, recurrence, bias, lengths, 4, hidden_size, direction, layout).run(layer, hidden, cell)
+    return _Network(x, weights, recurrence, bias, lengths, 4, settings).run(layer, hidden, cell)
 
 
 @converter("GRU", since=7)
@@ -156,17 +163,11 @@ def gru(
     lengths: Value | None = None,
     hidden: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: bool = False,
     linear_before_reset: bool = False,
+    **settings: Unpack[Recurring],
 ) -> Sequence[Value]:
-    chosen = _activations(("sigmoid", "tanh"), direction, activations, activation_alpha, activation_beta)
-    network = _Network(x, weights, recurrence, bias, lengths, 3, hidden_size, direction, layout)
+    chosen, clip = _activations(("sigmoid", "tanh"), settings), settings.get("clip")
+    network = _Network(x, weights, recurrence, bias, lengths, 3, settings)
     size = recurrence.shape[2]
 
     def outer_bias(index: int) -> Value:
@@ -192,16 +193,9 @@ def rnn(
     bias: Value | None = None,
     lengths: Value | None = None,
     hidden: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: bool = False,
+    **settings: Unpack[Recurring],
 ) -> Sequence[Value]:
-    chosen = _activations(("tanh",), direction, activations, activation_alpha, activation_beta)
+    chosen, clip = _activations(("tanh",), settings), settings.get("clip")
 
     def layer(index: int, recurrence: Value, hidden: Value, projected: Value) -> Sequence[Value]:
         (function,) = chosen[index]
@@ -209,4 +203,4 @@ def rnn(
             return op.rnn.many(projected, recurrence, hidden, activation="tanh" if function is op.tanh else "relu")
         return [op.rnn_by_steps(projected, recurrence, hidden, _clipping(function, clip))]
 
-    return _Network(x, weights, recurrence, bias, lengths, 1, hidden_size, direction, layout).run(layer, hidden)
+    return _Network(x, weights, recurrence, bias, lengths, 1, settings).run(layer, hidden)

@@ -1,10 +1,10 @@
 """Operators that read images at computed places."""
 
-from typing import Literal
+from typing import Literal, Unpack
 
 from mindrt import operators as op
-from mindrt.frontends.onnx.converters.windows import geometry_of, window_of, with_bias
-from mindrt.frontends.onnx.registry import MICROSOFT, Ints, converter
+from mindrt.frontends.onnx.converters.windows import Convolving, convolution_geometry, with_bias
+from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import Value, dims, dims_of, dtypes, require
 
 _SAMPLINGS: dict[str, op.Sampling] = {"bilinear": "linear", "linear": "linear", "bicubic": "cubic", "cubic": "cubic"}
@@ -41,16 +41,12 @@ def deformable_convolution(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
     offset_group: int = 1,
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[Convolving],
 ) -> Value:
     """Samples each tap of each window at its shifted place, and multiplies the filters by those columns."""
-    space, window = x.shape[2:], window_of(weight, kernel_shape)
-    geometry = geometry_of(space, window, strides, dilations, pads)
+    space, window, group = x.shape[2:], weight.shape[2:], sliding.get("group", 1)
+    geometry = convolution_geometry(x, weight, sliding)
     counts, rank, taps = op.window_counts(x, window, **geometry), len(space), dims.product(window)
     require(min(group, offset_group) > 0, "the counts of groups must be positive")
     (batch, channels), filters = x.shape[:2], weight.shape[0]

@@ -1,13 +1,31 @@
 """Convolution, pooling and their inverses."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.registry import Ints, converter
 from mindrt.ir import Dim, Shape, Value, dims, dims_of, dtypes, require
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+class Sliding(TypedDict, total=False):
+    """The attributes that say how a window moves."""
+
+    auto_pad: AutoPad
+    dilations: Ints
+    kernel_shape: Ints
+    pads: Ints
+    strides: Ints
+
+
+class Convolving(Sliding, total=False):
+    group: int
+
+
+class Pooling(Sliding, total=False):
+    ceil_mode: bool
 
 
 def spatial_axes(x: Value) -> Ints:
@@ -31,13 +49,11 @@ def _halves(totals: Sequence[Dim], auto_pad: AutoPad) -> tuple[Shape, Shape]:
     return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
 
 
-def geometry_of(
-    space: Shape, window: Shape, strides: Ints = (), dilations: Ints = (), pads: Ints = (), auto_pad: AutoPad = "NOTSET"
-) -> op.Geometry:
+def geometry_of(space: Shape, window: Shape, sliding: Sliding) -> op.Geometry:
     """ONNX's attributes with their defaults filled in, and automatic padding made explicit."""
-    rank = len(space)
-    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
-    pads = pads if pads and auto_pad != "VALID" else (0,) * (2 * rank)
+    rank, auto_pad = len(space), sliding.get("auto_pad", "NOTSET")
+    strides, dilations = sliding.get("strides") or (1,) * rank, sliding.get("dilations") or (1,) * rank
+    pads = (auto_pad != "VALID" and sliding.get("pads")) or (0,) * (2 * rank)
     facts = ("the kernel {}, strides {}, dilations {} and pads {} do not fit {} spatial axes",)
     fits = len(window) == len(strides) == len(dilations) == rank > 0 and len(pads) == 2 * rank
     require(fits and min(*strides, *dilations) > 0, *facts, window, strides, dilations, pads, rank)
@@ -51,27 +67,16 @@ def geometry_of(
     return op.Geometry(strides=strides, dilations=dilations, before=padding[0], after=padding[1])
 
 
-def window_of(weight: Value, kernel_shape: Ints) -> Shape:
-    if kernel_shape:
-        op.require_exact_shape(weight, (*weight.shape[:2], *kernel_shape), "the weight")
-    return weight.shape[2:]
+def convolution_geometry(x: Value, weight: Value, sliding: Sliding) -> op.Geometry:
+    if declared := sliding.get("kernel_shape"):
+        op.require_exact_shape(weight, (*weight.shape[:2], *declared), "the weight")
+    return geometry_of(x.shape[2:], weight.shape[2:], sliding)
 
 
 @converter("Conv")
-def convolution(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = geometry_of(x.shape[2:], window_of(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    return with_bias(op.convolution(x, weight, groups=group, **geometry), bias)
+def convolution(x: Value, weight: Value, bias: Value | None = None, **sliding: Unpack[Convolving]) -> Value:
+    geometry = convolution_geometry(x, weight, sliding)
+    return with_bias(op.convolution(x, weight, groups=sliding.get("group", 1), **geometry), bias)
 
 
 @converter("ConvTranspose")
@@ -80,17 +85,12 @@ def transposed_convolution(
     weight: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[Convolving],
 ) -> Value:
-    space, window = x.shape[2:], window_of(weight, kernel_shape)
-    geometry = geometry_of(space, window, strides, dilations, () if auto_pad == "VALID" else pads)
+    space, window, auto_pad = x.shape[2:], weight.shape[2:], sliding.get("auto_pad", "NOTSET")
+    geometry = convolution_geometry(x, weight, sliding)
     extra = output_padding or (0,) * len(space)
     require(len(extra) == len(space), "the output padding {} does not fit {}", extra, x.type)
     before, after = geometry["before"], geometry["after"]
@@ -106,37 +106,28 @@ def transposed_convolution(
         before = tuple(dims.maximum(amount, 0) for amount in _halves(totals, auto_pad)[0])
         after = tuple(total - amount for total, amount in zip(totals, before, strict=True))
     geometry["before"], geometry["after"] = before, tuple(cut - more for cut, more in zip(after, extra, strict=True))
-    return with_bias(op.transposed_convolution(x, weight, groups=group, **geometry), bias)
+    return with_bias(op.transposed_convolution(x, weight, groups=sliding.get("group", 1), **geometry), bias)
 
 
-def _rounded(x: Value, window: Ints, geometry: op.Geometry, ceil_mode: bool) -> op.Geometry:
-    """`geometry` with the padding that a last, partial window needs."""
-    if not ceil_mode:
-        return geometry
-    beyond = op.overhang(x, window, **geometry)
-    return {**geometry, "after": tuple(a + b for a, b in zip(geometry["after"], beyond, strict=True))}
+def _pool_geometry(x: Value, sliding: Pooling) -> tuple[Ints, op.Geometry]:
+    """The window, and a geometry with the padding that a last, partial window needs."""
+    window = sliding.get("kernel_shape", ())
+    geometry = geometry_of(x.shape[2:], window, sliding)
+    if sliding.get("ceil_mode"):
+        beyond = op.overhang(x, window, **geometry)
+        geometry["after"] = tuple(a + b for a, b in zip(geometry["after"], beyond, strict=True))
+    return window, geometry
 
 
 @converter("MaxPool")
 def max_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: Literal[0, 1] = 0,
-    strides: Ints = (),
-    outputs: int,
+    x: Value, *, storage_order: Literal[0, 1] = 0, outputs: int, **sliding: Unpack[Pooling]
 ) -> Sequence[Value]:
-    space = x.shape[2:]
-    geometry = geometry_of(space, kernel_shape, strides, dilations, pads, auto_pad)
-    geometry = _rounded(x, kernel_shape, geometry, ceil_mode)
-    greatest = op.max_pool(x, window=kernel_shape, **geometry)
+    space, (window, geometry) = x.shape[2:], _pool_geometry(x, sliding)
+    greatest = op.max_pool(x, window=window, **geometry)
     if outputs < 2:
         return [greatest]
-    positions, area = op.max_pool_positions(x, kernel_shape, **geometry), dims.product(space)
+    positions, area = op.max_pool_positions(x, window, **geometry), dims.product(space)
     if storage_order:
         by_columns = op.reshape(op.iota(size=area), shape=space[::-1])
         by_columns = op.transpose(by_columns, permutation=tuple(reversed(range(len(space)))))
@@ -146,20 +137,11 @@ def max_pool(
 
 
 @converter("AveragePool")
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = geometry_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    beyond = op.overhang(x, kernel_shape, **geometry) if ceil_mode else None
-    return op.average_pool(x, kernel_shape, count_padding=count_include_pad, beyond=beyond, **geometry)
+def average_pool(x: Value, *, count_include_pad: bool = False, **sliding: Unpack[Pooling]) -> Value:
+    window = sliding.get("kernel_shape", ())
+    geometry = geometry_of(x.shape[2:], window, sliding)
+    beyond = op.overhang(x, window, **geometry) if sliding.get("ceil_mode") else None
+    return op.average_pool(x, window, count_padding=count_include_pad, beyond=beyond, **geometry)
 
 
 def _powers(x: Value, p: int) -> Value:
@@ -169,19 +151,9 @@ def _powers(x: Value, p: int) -> Value:
 
 
 @converter("LpPool", since=2)
-def norm_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = geometry_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    total = op.sum_pool(_powers(x, p), window=kernel_shape, **_rounded(x, kernel_shape, geometry, ceil_mode))
+def norm_pool(x: Value, *, p: int = 2, **sliding: Unpack[Pooling]) -> Value:
+    window, geometry = _pool_geometry(x, sliding)
+    total = op.sum_pool(_powers(x, p), window=window, **geometry)
     return op.cast(op.power(total, 1 / p), x.dtype)
 
 
@@ -201,17 +173,10 @@ def global_norm_pool(x: Value, *, p: int = 2) -> Value:
 
 
 @converter("MaxUnpool")
-def max_unpool(
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = geometry_of(x.shape[2:], kernel_shape, strides, (), pads)
-    axes = zip(x.shape[2:], kernel_shape, geometry["strides"], geometry["before"], geometry["after"], strict=True)
+def max_unpool(x: Value, indices: Value, output_shape: Value | None = None, **sliding: Unpack[Sliding]) -> Value:
+    window = sliding.get("kernel_shape", ())
+    geometry = geometry_of(x.shape[2:], window, sliding)
+    axes = zip(x.shape[2:], window, geometry["strides"], geometry["before"], geometry["after"], strict=True)
     space = ((size - 1) * stride + extent - low - high for size, extent, stride, low, high in axes)
     shape = dims_of(output_shape) if output_shape else (*x.shape[:2], *space)
     op.require_shape(shape)
@@ -222,14 +187,12 @@ def max_unpool(
 
 
 @converter("Col2Im")
-def columns_to_image(
-    columns: Value, image_shape: Value, block_shape: Value, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
-) -> Value:
+def columns_to_image(columns: Value, image_shape: Value, block_shape: Value, **sliding: Unpack[Sliding]) -> Value:
     """Adds each column's elements to the pixels from which `unfold` would have read them."""
     space, window = dims_of(image_shape), dims_of(block_shape)
     require(columns.rank == 3, "expected [batch, channels * taps, windows], not {}", columns.type)
     geometry, area, taps = (
-        geometry_of(space, window, strides, dilations, pads),
+        geometry_of(space, window, sliding),
         dims.product(space),
         dims.product(window),
     )

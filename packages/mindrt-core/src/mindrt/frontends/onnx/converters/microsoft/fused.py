@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Literal
+from typing import Literal, Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters import activations, normalisation, windows
 from mindrt.frontends.onnx.converters.matrices import gemm
 from mindrt.frontends.onnx.converters.recurrent import activation_named
-from mindrt.frontends.onnx.registry import MICROSOFT, Floats, Ints, converter
+from mindrt.frontends.onnx.registry import MICROSOFT, Floats, converter
 from mindrt.ir import Value, dtypes, require
 
 
@@ -94,16 +94,9 @@ def activated_convolution(
     *,
     activation: str = "",
     activation_params: Floats = (),
-    auto_pad: windows.AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[windows.Convolving],
 ) -> Value:
-    window = windows.window_of(weight, kernel_shape)
-    geometry = windows.geometry_of(x.shape[2:], window, strides, dilations, pads, auto_pad)
-    result = total(windows.with_bias(op.convolution(x, weight, groups=group, **geometry), bias), residual)
+    result = total(windows.convolution(x, weight, bias, **sliding), residual)
     if activation == "Clip":
         require(len(activation_params) == 2, "Clip needs two bounds, not {}", activation_params)
         return op.clip(result, *activation_params)

@@ -1,7 +1,8 @@
 """onnxruntime's quantised operators. Products work on the integers; the rest compute in floats and quantise again."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from functools import partial
+from typing import Literal, Unpack
 
 from mindrt import operators as op
 from mindrt.errors import OperandError, UnsupportedError
@@ -9,7 +10,7 @@ from mindrt.frontends.onnx.converters import activations, recurrent, windows
 from mindrt.frontends.onnx.converters.microsoft.fused import embed_layer_norm, total
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
-from mindrt.frontends.onnx.registry import MICROSOFT, Floats, Ints, Strings, converter
+from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 from mindrt.ir.scope import current
 
@@ -131,13 +132,8 @@ def quantised_lstm(
     recurrence_scale: Value,
     recurrence_zero: Value,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: recurrent.Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: bool = False,
+    **settings: Unpack[recurrent.Recurring],
 ) -> Sequence[Value]:
     """Only the weights are quantised here. onnxruntime also rounds the inputs and the states, at every step."""
 
@@ -145,16 +141,9 @@ def quantised_lstm(
         scale, zero = (op.expand_dims(each, *range(1, 4 - each.rank)) for each in (scale, zero))
         return op.matrix_transpose(op.dequantize(numbers, scale, zero))
 
-    matrices = real(weights, weight_scale, weight_zero), real(recurrence, recurrence_scale, recurrence_zero)
+    weights, recurrence = real(weights, weight_scale, weight_zero), real(recurrence, recurrence_scale, recurrence_zero)
     return recurrent.lstm(
-        *(x, *matrices, bias, lengths, hidden, cell, peepholes),
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
+        x, weights, recurrence, bias, lengths, hidden, cell, peepholes, input_forget=input_forget, **settings
     )
 
 
@@ -263,17 +252,9 @@ def average_pool(
     scale: Value,
     zero: Value | None = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: windows.AutoPad = "NOTSET",
-    ceil_mode: bool = False,
     channels_last: bool = False,
     count_include_pad: bool = False,
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[windows.Pooling],
 ) -> Value:
-    def pool(images: Value) -> Value:
-        geometry = windows.geometry_of(images.shape[2:], kernel_shape, strides, (), pads, auto_pad)
-        beyond = op.overhang(images, kernel_shape, **geometry) if ceil_mode else None
-        return op.average_pool(images, kernel_shape, count_padding=count_include_pad, beyond=beyond, **geometry)
-
+    pool = partial(windows.average_pool, count_include_pad=count_include_pad, **sliding)
     return _stored(_pooled(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)
