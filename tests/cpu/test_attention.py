@@ -5,7 +5,7 @@ import pytest
 
 from mindrt import operators as op
 from mindrt_cpu.native.target import TARGETS
-from tests.cpu.guarded import check
+from tests.cpu.guarded import check, load_both
 
 SIZES = {"b": (0, 1, 2), "q": (0, 1, 2, 5, 17, 40), "k": (0, 1, 7, 133, 530)}
 
@@ -32,6 +32,22 @@ def test_masks_that_hide_whole_rows(mask, zeroed):
         return op.attention(*inputs, scale=0.25, zero_masked_rows=zeroed)
 
     check(masked, *operands(), mask, sizes=SIZES, adjust=hide, examples=40)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, False])
+def test_blocks_that_a_mask_hides_are_skipped(hidden):
+    def banded(query, key, value, mask):
+        rows, columns = np.indices(mask.shape)
+        return query, key, value, np.where(abs(columns - 10 * rows) < 60, mask, hidden).astype(mask.dtype)
+
+    types = *operands(), f"{'bool' if hidden is False else 'float32'}[q, k]"
+    check(lambda *inputs: op.attention(*inputs, scale=0.25), *types, sizes=SIZES, adjust=banded)
+
+    _, native, _ = load_both(lambda *inputs: op.attention(*inputs, scale=0.25), *types)
+    query, key = np.ones((1, 2, 20, 16), np.float32), np.ones((1, 2, 600, 16), np.float32)
+    key[:, :, 400:] = np.nan
+    feeds = banded(query, key, key, np.ones((20, 600), type(hidden) if hidden is False else np.float32))
+    np.testing.assert_allclose(native.run(dict(zip(native.inputs, feeds, strict=True)))["output_0"], 1, rtol=1e-6)
 
 
 def test_heads_are_read_and_written_through_strides():

@@ -43,6 +43,8 @@ _BLOCK_KEYS = 132
 _MOST_PANELS = 8
 _CHUNKS_PER_THREAD = 6
 _PREFETCHED = 64
+_HIDING = -1e30
+"""A mask this low leaves a key no weight. Exporters use the lowest float for that as often as -inf."""
 
 
 @dataclass(frozen=True)
@@ -74,22 +76,16 @@ class Attention:
         return k.size(self.queries) * self.group(k) <= self.most_thin_queries
 
     def emit(self, k: KernelCode) -> None:
-        width, group = k.target.panel_width, self.group(k)
-        total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
-        panels, heads = ceil_divide(total_lanes, width), k.size(self.batch) * k.size(self.key_heads)
-        blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, _MOST_PANELS))
-        batch, key_head, block = k.split(k.size(self.batch), k.size(self.key_heads), blocks)
-        start, stop = (minimum(panels * it // blocks * width, total_lanes) for it in (block, block + 1))
-        chunk = _Lanes(k, batch, key_head, group, start, stop - start)
+        width, chunk = k.target.panel_width, self._split(k)
         queries = k.scratch(FLOAT32, _MOST_PANELS * width * self.size)
         states = k.scratch(FLOAT32, _MOST_PANELS * width * (self.value_size + 2))
-        scores = k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width)
+        scores, masks = (k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width) for _ in range(2))
 
         @contextmanager
         def each_panel() -> Iterator[tuple[_Lanes, Pointer, _RunningSoftmax]]:
             with k.blocks(0, chunk.count, width) as (first, count):
                 softmax = _RunningSoftmax(states + first * (self.value_size + 2), self.value_size)
-                yield replace(chunk, first=start + first, count=count), queries + first * self.size, softmax
+                yield replace(chunk, first=chunk.first + first, count=count), queries + first * self.size, softmax
 
         with each_panel() as (lanes, panel, softmax):
             lanes.gather(panel, self.query, k.index(0), k.index(self.size))
@@ -99,30 +95,42 @@ class Attention:
         with k.blocks(0, all_keys, _BLOCK_KEYS) as (first, most):
             keys = self._rows(k, self.key, self.size, chunk, first, most)
             values = self._rows(k, self.value, self.value_size, chunk, first, most)
+            transposed_values = Rows(values.start, values.depth_stride, values.row_stride)
             with each_panel() as (lanes, panel, softmax):
                 count = clamp(self.visible_keys(k, lanes.query(lanes.count - 1)) - first, 0, most)
-                multiply_panel(scores, keys, panel, count, self.size)
-                peak = self._finish_scores(k, scores, lanes, first, count)
-                softmax.add(scores, count, peak, meanwhile=self._prefetcher(k, chunk, lanes, first, all_keys))
-                transposed = Rows(values.start, values.depth_stride, values.row_stride)
-                multiply_panel(softmax.sums, transposed, scores, self.value_size, count, accumulate=1)
+                if self.mask:
+                    self._fetch_mask(k, self.mask, masks, lanes, first, most, is_first=lanes.first.equals(chunk.first))
+                with k.when(self._has_weight(k, masks, count, softmax.peak)):
+                    multiply_panel(scores, keys, panel, count, self.size)
+                    peak = self._finish_scores(k, scores, masks, lanes, first, count)
+                    softmax.add(scores, count, peak, meanwhile=self._prefetcher(k, chunk, lanes, first, all_keys))
+                    multiply_panel(softmax.sums, transposed_values, scores, self.value_size, count, accumulate=1)
         with each_panel() as (lanes, _, softmax):
             # Without any key the formula's sum is empty, and so zero.
             softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
             self._deliver(k, softmax.sums, lanes)
 
+    def _split(self, k: KernelCode) -> _Lanes:
+        """A chunk is a few panels of queries that share a head of keys: as many as leave each thread several chunks."""
+        width, group = k.target.panel_width, self.group(k)
+        total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
+        panels, heads = ceil_divide(total_lanes, width), k.size(self.batch) * k.size(self.key_heads)
+        blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, _MOST_PANELS))
+        batch, key_head, block = k.split(k.size(self.batch), k.size(self.key_heads), blocks)
+        start, stop = (minimum(panels * it // blocks * width, total_lanes) for it in (block, block + 1))
+        return _Lanes(k, batch, key_head, group, start, stop - start)
+
     def _prefetcher(
         self, k: KernelCode, chunk: _Lanes, lanes: _Lanes, first: Value, all_keys: Value
     ) -> Callable[[Value], None]:
-        """Asks for a panel's share of the next keys, or else of the next head. Too many requests at once are dropped,
-        so it is called for each pair of keys in the present block.
+        """Asks for a panel's share of the next keys, or else of the next head.
+
+        Too many requests at once are dropped, so it is called for each pair of keys in the present block.
         """
         is_last = first + _BLOCK_KEYS >= all_keys
         head, upcoming = chunk.key_head + is_last.to(INT64), select(is_last, 0, first + _BLOCK_KEYS)
-        panels, turn = (
-            ceil_divide(chunk.count, k.target.panel_width),
-            (lanes.first - chunk.first) // k.target.panel_width,
-        )
+        panels = ceil_divide(chunk.count, k.target.panel_width)
+        turn = (lanes.first - chunk.first) // k.target.panel_width
 
         def fetch(view: View, size: int, *position: Index) -> None:
             for offset in range(0, min(size, _PREFETCHED), CACHE_LINE // view.element.itemsize):
@@ -159,7 +167,32 @@ class Attention:
         pitch = size + -size % k.target.lanes
         return copy_rows(k.scratch(FLOAT32, _BLOCK_KEYS * pitch), pitch, rows, count, size)
 
-    def _finish_scores(self, k: KernelCode, scores: Pointer, lanes: _Lanes, first: Value, count: Value) -> Value:
+    def _fetch_mask(
+        self, k: KernelCode, mask: View, panel: Pointer, lanes: _Lanes, first: Value, count: Value, is_first: Value
+    ) -> None:
+        """Lay a block of the mask out like the scores. One that all lanes share serves the chunk's later panels too."""
+        width, (_, by_head, by_query, by_key) = k.target.panel_width, map(k.size, mask.strides)
+        with k.when((by_head.equals(0) | lanes.group.equals(1)) & by_query.equals(0)):
+            shared = mask.at(k, lanes.batch, lanes.head(k.index(0)), 0, first)
+            with k.when(is_first), k.loop(0, count) as key:
+                (panel + key * width).store(shared[key * by_key].to(FLOAT32).broadcast(width))
+        with k.otherwise():
+            lanes.gather(panel, mask, first, count)
+
+    def _has_weight(self, k: KernelCode, masks: Pointer, count: Value, peak: Value) -> Value:
+        """False for a block that is hidden from queries which have all seen a key, as much of a causal mask is."""
+        if self.mask is None:
+            return count > 0
+        width, hidden = k.target.panel_width, 0 if self.mask.element == BOOL else _HIDING
+        matters, key = k.variable((~(peak > _HIDING / 2)).any()), k.variable(0)
+        with k.loop_while(lambda: ~matters & (key < count)):
+            matters.set((~((masks + key * width).load(width) <= hidden)).any())
+            key += 1
+        return matters.get()
+
+    def _finish_scores(
+        self, k: KernelCode, scores: Pointer, masks: Pointer, lanes: _Lanes, first: Value, count: Value
+    ) -> Value:
         """Scale and mask a block of scores in place, and give each lane's greatest."""
         width = k.target.panel_width
         peak = k.variable(k.constant(-math.inf, FLOAT32.times(width)))
@@ -167,28 +200,12 @@ class Attention:
             visible = k.stack(INT32, width)
             with k.loop(0, width) as lane:
                 visible[lane] = clamp(self.visible_keys(k, lanes.query(lane)) - first, 0, count).to(INT32)
-
-        def sweep(mask_of: Callable[[Value], Value] | None) -> None:
-            with k.loop(0, count) as key:
-                score = self.masked((scores + key * width).load(width), mask_of(key) if mask_of else None)
-                if self.causal_offset is not None:
-                    score = select(visible.load(width) > key.to(INT32), score, -math.inf)
-                (scores + key * width).store(score)
-                peak.set(maximum(peak, score))
-
-        if (mask := self.mask) is None:
-            sweep(None)
-            return peak.get()
-        _, by_head, by_query, by_key = map(k.size, mask.strides)
-        with k.when(
-            (by_head.equals(0) | lanes.group.equals(1)) & (by_query.equals(0) | k.size(self.queries).equals(1))
-        ):
-            shared = mask.at(k, lanes.batch, lanes.head(k.index(0)), 0, first)
-            sweep(lambda key: shared[key * by_key])
-        with k.otherwise():
-            panel = k.scratch(FLOAT32, _BLOCK_KEYS * width)
-            lanes.gather(panel, mask, first, count)
-            sweep(lambda key: (panel + key * width).load(width))
+        with k.loop(0, count) as key:
+            score = self.masked((scores + key * width).load(width), (masks + key * width).load(width))
+            if self.causal_offset is not None:
+                score = select(visible.load(width) > key.to(INT32), score, -math.inf)
+            (scores + key * width).store(score)
+            peak.set(maximum(peak, score))
         return peak.get()
 
     def _deliver(self, k: KernelCode, results: Pointer, lanes: _Lanes) -> None:
@@ -239,6 +256,10 @@ class _RunningSoftmax:
         self._k, self._size, self._width = memory.code, size, memory.code.target.panel_width
         self._peak, self._total, self.sums = (memory + row * self._width for row in range(3))
 
+    @property
+    def peak(self) -> Value:
+        return self._peak.load(self._width)
+
     def begin(self) -> None:
         zeros = self._k.constant(0, FLOAT32.times(self._width))
         self._peak.store(zeros.like(-math.inf))
@@ -247,7 +268,7 @@ class _RunningSoftmax:
     def add(self, scores: Pointer, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
         """Turn `count` scores into weights, and rescale what earlier blocks summed."""
         k, width = self._k, self._width
-        earlier = self._peak.load(width)
+        earlier = self.peak
         peak = maximum(earlier, block_peak)
         # While all of a lane's scores are -inf its weights are 0, and not the NaN of -inf minus -inf.
         shift = select(peak.equals(-math.inf), 0, peak)
