@@ -25,7 +25,7 @@ from mindrt.backend import (
     verify,
 )
 from mindrt.compiler.layouts import choose_layouts
-from tests.graphkernel.interpreter import run_graph
+from tests.graphkernel.interpreter import fold, run_graph
 
 OPERATORS = {operator for operator in vars(op).values() if isinstance(operator, Operator)}
 SUPPORT = FusionSupport(
@@ -87,7 +87,7 @@ def build(function, *types):
 
 def context_for(device=None, **options):
     select = lambda node: KernelInfo.plain(node, device.name)  # noqa: E731
-    return PassContext(Options(**options), device, None, select)
+    return PassContext(Options(**options), device, fold, select)
 
 
 def _apply(passes, graph, context):

@@ -23,6 +23,11 @@ def run_graph(graph, arrays, sizes=None):
     return [known.get(value, value.constant) for value in graph.outputs]
 
 
+def fold(node):
+    """The results of a node whose inputs are all constants."""
+    return [np.asarray(result) for result in _run_node(node, [value.constant for value in node.inputs], Sizes())]
+
+
 def _run_node(node, arrays, sizes):
     if node.operator is op.fused and node.attributes["loops"]:
         return run_loops(node.attributes["loops"], node, arrays, sizes)

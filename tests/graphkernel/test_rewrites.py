@@ -162,6 +162,10 @@ REWRITTEN = {
         lambda x: op.subtract(1, op.cast(op.broadcast_to(op.less(x, 0), shape=(2, *ROW)), x.dtype)),
         {"less": 1, "convert": 1, "subtract": 1, "broadcast_to": 1},
     ),
+    "a mask that passes through numbers": Case(
+        lambda x: op.where(op.equal(op.subtract(1, op.where(op.less(x, 0), constant(1, x.dtype), 0)), 1), x, 2),
+        {"less": 1, "where": 1},
+    ),
     "lossless conversion": Case(lambda x: op.cast(op.cast(x, dtypes.FLOAT64), dtypes.FLOAT32), {}),
     "rotary halves": Case(rotated, {"reshape": 2, "strided_slice": 1, "multiply": 1}),
     "flattened linear layer": Case(

@@ -173,6 +173,29 @@ def decided_choice(node: Node, scene: Scene) -> Value | None:
     return None if known is None else op.broadcast_to(if_true if known else if_false, shape=node.output.shape)
 
 
+@rules.on(op.equal, op.convert, op.subtract, op.multiply)
+def function_of_a_choice(node: Node, scene: Scene) -> Value | None:
+    """Masks pass through several numbers on their way from a condition to a bias. Only the last two matter."""
+    tensors = [operand for operand in node.inputs if operand.scalar is None]
+    choice = made_by(tensors[0], op.where) if len(tensors) == 1 else None
+    if choice is None:
+        return None
+    results = []
+    for chosen in map(number, choice.inputs[1:]):
+        if chosen is None:
+            return None
+        operands = (constant(chosen, x.dtype) if x is choice.output else x for x in node.inputs)
+        results.append(node.operator(*operands, **node.attributes))
+    if any(result.scalar is None for result in results):
+        return None
+    condition, outcomes = choice.inputs[0], [result.scalar for result in results]
+    if scene.callback.output_type(node) != dtypes.BOOL or outcomes[0] == outcomes[1]:
+        result = op.where(condition, *results)
+    else:
+        result = condition if outcomes[0] else op.logical_not(condition)
+    return op.broadcast_to(result, shape=scene.callback.output_shape(node))
+
+
 @rules.on(op.convert)
 def convert_of_convert(node: Node, scene: Scene) -> Value | None:
     """Only a conversion that loses nothing may be skipped: 0.2 is True, but is False once it has been an integer."""
