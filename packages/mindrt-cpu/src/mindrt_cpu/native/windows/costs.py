@@ -18,8 +18,9 @@ _TYPICAL_SIDE = 256
 """The guess for each symbol in a spatial size. That in a batch size is 1."""
 _ROWS_PER_FETCH = 14
 """A weight takes as long to come from memory as to be multiplied by so many rows."""
-_ROWS_PER_WEIGHT = 70
-"""Transformed weights are larger. Keeping one more must save so many multiplications in a run."""
+_WIDTH_PER_ROW = 2000
+"""Transformed weights are larger, and wide layers hold most of a model's memory. So for every so many weights in a
+tap, each weight counts as one more row's work."""
 _TRANSFORM_COST = 5
 """Of a channel or a filter at one point of one tile, in multiply-adds."""
 _FIRST_GAIN, _FURTHER_GAIN = 1.25, 1.05
@@ -36,7 +37,7 @@ def choose_tilings(
     images, sides = _guess(batch, 1), [_guess(count, _TYPICAL_SIDE) for count in counts]
 
     def cost(rows: int, points: int, overhead: float) -> float:
-        each_weight = math.hypot(rows, _ROWS_PER_FETCH) + _ROWS_PER_WEIGHT
+        each_weight = math.hypot(rows, _ROWS_PER_FETCH) + channels * filters / _WIDTH_PER_ROW
         return points * (each_weight * channels * max(filters, 16) + rows * overhead)
 
     best, least = None, cost(images * math.prod(sides), math.prod(window), 2 * channels)

@@ -47,10 +47,8 @@ MOST_CHANNELS = 1024
 MOST_POINTS = 36
 _TRANSFORMED_ELEMENTS = 300_000
 """The room for a block's transformed inputs."""
-_PREFERRED_ELEMENTS = 40_000
-_MOST_TILES = 48
-_LEAST_TILES = 24
-"""A block has so many tiles if it can, since each block reads all the weights."""
+_BLOCK_TILES, _MOST_TILES = 24, 32
+"""Each block reads all the weights, which fewer tiles would not repay. More would leave the level-2 cache."""
 _GROUP_COLUMNS = 32
 """Filters whose results are transformed back together."""
 _LINE = 16
@@ -105,10 +103,9 @@ class _Block:
         Chunks that share tiles transform them again, so the filters are split only to give every thread a chunk.
         """
         k, filters, each = self.k, self.k.size(self.convolution.filters), self.pitch * self.points
-        rows, most = k.target.tile_rows, minimum(_TRANSFORMED_ELEMENTS // each - 1, _MOST_TILES)
-        preferred = maximum(_PREFERRED_ELEMENTS // each // rows * rows, _LEAST_TILES)
         # Among few blocks, a handful of tiles over do not deserve another.
-        height = minimum(preferred + select(tiles < preferred * k.threads * 2, rows, 0), most)
+        height = select(tiles < _BLOCK_TILES * k.threads * 2, _MOST_TILES, _BLOCK_TILES)
+        height = minimum(height, _TRANSFORMED_ELEMENTS // each - 1)
         blocks, groups = ceil_divide(tiles, height), ceil_divide(filters, _GROUP_COLUMNS)
         blocks = select(blocks > k.threads, minimum(ceil_divide(blocks, k.threads) * k.threads, tiles), blocks)
         parts = minimum(ceil_divide(k.threads, blocks), groups)
