@@ -114,6 +114,7 @@ class ActorSet:
                 for output, destination, input in arrows:
                     slots[destination][input] = outputs[output]
             outputs.clear()
+        context.check()
         return slots[self.exit]
 
     def describe(self) -> list[str]:
