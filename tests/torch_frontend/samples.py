@@ -9,7 +9,7 @@ import logging
 import re
 import warnings
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch._functorch.aot_autograd import aot_function
@@ -58,9 +58,23 @@ def check(name, dtype=torch.float32, *, most=8, dynamic=False, gradients=False, 
     return outcome
 
 
+def on_mindrt(function, options, dynamic=False, targets=None):
+    """The backend without Dynamo, which takes most of the time. `targets` collects the operators that it meets."""
+
+    def compile_part(graph, inputs):
+        if targets is not None:
+            targets.update(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        return dynamo._Graph("sample", graph, options, Weights())
+
+    return aot_function(function, compile_part, decompositions=decompositions.for_compiling(), dynamic=dynamic)
+
+
 def _check_sample(operator, sample, dynamic, options, outcome):
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+    # AOTAutograd wants at least one tensor, which a factory does not have.
+    tensors.append(torch.zeros(()))
 
     def function(*given):
         supply = iter(given)
@@ -68,28 +82,25 @@ def _check_sample(operator, sample, dynamic, options, outcome):
         arguments, keywords = tree_unflatten(filled, structure)
         return [leaf for leaf in tree_leaves(operator(*arguments, **keywords)) if isinstance(leaf, torch.Tensor)]
 
-    def compile_with_mindrt(graph, inputs):
-        outcome.targets.update(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
-        return dynamo._Graph("sample", graph, options, Weights())
-
-    traced = partial(aot_function, function, dynamic=dynamic)
+    targets = set()
     try:
         expected = _evaluate(function, tensors)
     except Exception:
         return None
     try:
         with dynamo.record() as record:
-            actual = _evaluate(traced(compile_with_mindrt, decompositions=decompositions.for_compiling()), tensors)
+            actual = _evaluate(on_mindrt(function, options, dynamic, targets), tensors)
         outcome.opaque.update(line.partition(":")[0].split(" node")[0] for line in record.opaque)
         _compare(actual, expected)
     except Exception as error:
         # What Torch cannot trace, or traces wrongly, tells nothing about a backend.
         try:
-            _compare(_evaluate(traced(lambda graph, inputs: graph), tensors), expected)
+            _compare(_evaluate(aot_function(function, lambda graph, inputs: graph, dynamic=dynamic), tensors), expected)
         except Exception:
             return None
         return f"{type(error).__name__}: {error}"
     outcome.compared += 1
+    outcome.targets |= targets
     return None
 
 

@@ -88,7 +88,7 @@ def test_tiny_models(kind):
 @slow
 def test_an_exported_model():
     module, feeds = tiny("bert"), text(2, 7)
-    sizes = dict.fromkeys(feeds, {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)})
+    sizes = dict.fromkeys(feeds, (torch.export.Dim("batch"), torch.export.Dim("length", max=512)))
     model = mindrt.load(torch.export.export(module, (), feeds, dynamic_shapes=sizes), fallback=False)
     for shape in ((1, 3), *SHAPES):
         feeds = text(*shape)

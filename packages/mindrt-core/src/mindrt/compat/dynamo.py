@@ -16,7 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from mindrt.caching import OnceCache
 from mindrt.eager.tensor import Tensor
-from mindrt.errors import InputError, UnsupportedError
+from mindrt.errors import InputError, ModelError, UnsupportedError
 from mindrt.frontends.torch import decompositions
 from mindrt.frontends.torch.freezing import BufferWatch, Weights, unchanging, weights_among
 from mindrt.frontends.torch.tensors import torch_device
@@ -167,7 +167,7 @@ class _Part:
         try:
             self.model = Model(source, options)
             self.opaque = [f"{origin}: {reason}" for origin, reason in source.opaque.items()]
-        except UnsupportedError as error:
+        except (UnsupportedError, ModelError) as error:
             if not options.fallback:
                 raise
             logger.warning("a whole graph runs in Torch: %s", error)

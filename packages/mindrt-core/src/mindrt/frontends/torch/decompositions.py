@@ -44,9 +44,9 @@ def draws_random_numbers(target: object) -> bool:
 @cache
 def for_compiling() -> Table:
     extra = get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE])
-    return {
+    return _ATTENTION_GRADIENTS | {
         target: _for_plain_dtypes(decompose)
-        for target, decompose in (_core_aten_decompositions_post_autograd() | extra | _ATTENTION_GRADIENTS).items()
+        for target, decompose in (_core_aten_decompositions_post_autograd() | extra).items()
         if isinstance(target, OpOverload)
         and not (converter_for(str(target)) or draws_random_numbers(target) or target._schema.is_mutable)
     }

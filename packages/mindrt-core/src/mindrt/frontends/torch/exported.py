@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import sympy
 import torch
@@ -27,15 +27,15 @@ from mindrt.ir.signature import Signature, TensorType
 _UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
 
-def read_archive(archive: str | bytes) -> ExportedSource:
-    """Open a `.pt2` file that the user trusts, by its path or its bytes."""
+def read_archive(archive: str | bytes, size_names: Mapping[str, str] | None = None) -> ExportedSource:
+    """Open a `.pt2` file that the user trusts, by its path or its bytes. Stored pickles of Models call this by name."""
     try:
         with open(archive, "rb") if isinstance(archive, str) else io.BytesIO(archive) as file:
             program = torch.export.load(file)
     except Exception as error:
         what = repr(archive) if isinstance(archive, str) else "the bytes"
         raise ModelError(f"cannot read {what} as a program saved by torch.export.save: {error}") from error
-    return ExportedSource(program)
+    return ExportedSource(program, size_names)
 
 
 class ExportedSource:
@@ -45,12 +45,12 @@ class ExportedSource:
     has an output called `updated_<name>`.
     """
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, size_names: Mapping[str, str] | None = None) -> None:
         try:
             self._program = program.run_decompositions(decompositions.for_exporting())
         except Exception as error:
             raise ModelError(f"Torch cannot bring the exported program into functional form: {error}") from error
-        self._size_names = _size_names(program)
+        self._size_names = size_names or _size_names(program)
         copies: dict[int, torch.Tensor] = {}
         for held in (self._program.state_dict, self._program.constants):
             for name, weight in held.items():
@@ -62,7 +62,7 @@ class ExportedSource:
     def __reduce__(self) -> tuple[object, ...]:
         archive = io.BytesIO()
         torch.export.save(self._program, archive)
-        return read_archive, (archive.getvalue(),), {"_size_names": self._size_names}
+        return read_archive, (archive.getvalue(), self._size_names)
 
     def build(self, context: ImportContext, /) -> tuple[Graph, Signature]:
         importer = Importer(context.options)

@@ -99,7 +99,7 @@ class Importer:
             result = self._convert(node, traced)
         except Unconvertible as refusal:
             # Drawing from Torch's generator is what makes `torch.manual_seed` give eager mode's numbers.
-            if not draws_random_numbers(node.target):
+            if converter_for(str(node.target)) or not draws_random_numbers(node.target):
                 self.opaque[origin_of(node)] = str(refusal)
             result = call_torch(self, node)
         return self._conform(result, traced)
@@ -122,8 +122,8 @@ class Importer:
             converted = convert(types if is_list else types[0], *arguments, **keywords)
         except Unconvertible:
             raise
-        except MindrtError as error:
-            # Torch has traced this node, so it is valid, and it is the IR that is too strict.
+        except (MindrtError, TypeError) as error:
+            # Torch has traced this node, so it is valid. Either the IR is stricter, or Torch has a new overload.
             raise Unconvertible(str(error).removeprefix(f"{origin_of(node)}: ").rstrip(".")) from error
         read = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
         if not isinstance(converted, Value) and any(index >= len(converted) and types[index] for index in read):

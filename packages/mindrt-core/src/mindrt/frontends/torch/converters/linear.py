@@ -72,7 +72,7 @@ def add_batched_product(
 
 @converter("addbmm")
 def add_products(out: ValueType, base: Value, a: Value, b: Value, *, beta: Number, alpha: Number) -> Value:
-    return _accumulated(out, base, op.reduce_sum(op.matmul(a, b), axes=(0,)), beta, alpha)
+    return _accumulated(out, base, op.reduce_sum(op.matmul(op.widened(a), op.widened(b)), axes=(0,)), beta, alpha)
 
 
 @converter("addmv")

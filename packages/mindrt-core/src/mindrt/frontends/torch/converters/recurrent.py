@@ -1,4 +1,4 @@
-"""Recurrent layers. An exported program keeps them whole, so the length of a sequence may change from call to call."""
+"""Recurrent layers, which stay whole in an exported program."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
