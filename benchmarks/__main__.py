@@ -17,6 +17,7 @@ SECTIONS = {
     "scaling": True,
     "overheads": True,
     "serving": True,
+    "torch_compile": True,
     "gpu": False,
 }
 """The modules that `benchmarks.section` describes, and whether each runs without being named."""
