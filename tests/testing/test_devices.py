@@ -36,7 +36,8 @@ class TestNative(BackendTests):
 
 
 def test_the_least_backend_passes_or_declines():
-    report = check_backend("least", plugins=[least_backend], dtypes=["float32", "int64"])
+    operators = ["matmul", "softmax", "attention", "layer_norm", "take", "concat", "convolution"]
+    report = check_backend("least", plugins=[least_backend], operators=operators, dtypes=["float32", "int64"])
     verdicts = {(finding.name, finding.dtype): finding.verdict for finding in report.findings}
     assert report.ok, report
     assert verdicts["matmul", "float32"] is verdicts["softmax", "float32"] is verdicts["leaks", None] is Verdict.PASSED

@@ -1,7 +1,6 @@
 """Quantised numbers, which stand for `(integer - zero) * scale`, and the products that work on them directly."""
 
 from collections.abc import Sequence
-from typing import Unpack
 
 import numpy as np
 
@@ -24,12 +23,11 @@ from mindrt.operators.elementwise import (
     where,
     widened,
 )
-from mindrt.operators.indexing import take
 from mindrt.operators.linear import matmul
-from mindrt.operators.movement import broadcast_to, concat, expand_dims, matrix_transpose, move_axis, narrow, reshape
-from mindrt.operators.reductions import reduce_max, reduce_min, reduce_sum
+from mindrt.operators.movement import expand_dims, matrix_transpose, narrow, reshape
+from mindrt.operators.reductions import reduce_max, reduce_min
 from mindrt.operators.rules import common_dtype, require_broadcasts_to, require_exact_shape
-from mindrt.operators.windows import Geometry, Steps, convolution, tap_positions, window_counts
+from mindrt.operators.windows import Steps, convolution
 
 _BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
 
@@ -122,38 +120,9 @@ def integer_convolution(
     )
 
 
-def _windows_as_rows(x: Value, fill: Value, window: Shape, geometry: Geometry) -> Value:
-    """The pixels of each window side by side, as [batch, windows, taps, channels]."""
-    (batch, channels), space = x.shape[:2], x.shape[2:]
-    pixels = matrix_transpose(reshape(x, shape=(batch, channels, dims.product(space))))
-    if any(amount != 0 for amount in (*geometry["before"], *geometry["after"])):
-        # One more pixel, at position -1, stands for all the padding.
-        pixels = concat(pixels, broadcast_to(fill, shape=(batch, 1, channels)), axis=1)
-    elif {*window, *geometry["strides"]} == {1}:
-        return expand_dims(pixels, 2)
-    places = tap_positions(space, window, **geometry)
-    return take(
-        pixels, matrix_transpose(reshape(places, shape=(places.shape[0], dims.product(places.shape[1:])))), axis=1
-    )
-
-
 @integer_convolution.decomposes
-def _(
-    x: Value, weight: Value, x_zero: Value, weight_zero: Value, *, groups: int, **geometry: Unpack[Geometry]
-) -> Value:
-    """As a product where possible: devices have fast products of bytes, and few convolve integers."""
-    (filters, members), window = weight.shape[:2], weight.shape[2:]
-    if groups != 1 and (filters, members) != (groups, 1):
-        return convolution(_centred(x, x_zero), _centred(weight, weight_zero), groups=groups, **geometry)
-    rows = _windows_as_rows(x, x_zero, window, geometry)
-    batch, windows, taps, _ = rows.shape
-    columns = matrix_transpose(reshape(move_axis(weight, 1, -1), shape=(filters, taps * members)))
-    zeros = reshape(weight_zero, shape=() if weight_zero.type.size == 1 else (weight_zero.type.size,))
-    if groups == 1:
-        sums = integer_matmul(reshape(rows, shape=(batch, windows, taps * members)), columns, x_zero, zeros)
-    else:
-        sums = reduce_sum(multiply(_centred(rows, x_zero), _centred(columns, zeros)), axes=(2,))
-    return move_axis(reshape(sums, shape=(batch, *window_counts(x, window, **geometry), filters)), -1, 1)
+def _(x: Value, weight: Value, x_zero: Value, weight_zero: Value, **geometry: object) -> Value:
+    return convolution(_centred(x, x_zero), _centred(weight, weight_zero), **geometry)
 
 
 def unpack_bits(packed: Value, bits: int, count: Dim) -> Value:
