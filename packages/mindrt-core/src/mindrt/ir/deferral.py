@@ -1,6 +1,9 @@
 """Building on what is not known yet: sizes held in tensors, and values whose rank only a run reveals."""
 
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from mindrt.errors import UnsupportedError
 from mindrt.ir import dims, dtypes, intrinsics
@@ -8,12 +11,14 @@ from mindrt.ir.builder import MOST_ELEMENTS, elements_of, require
 from mindrt.ir.dims import Shape
 from mindrt.ir.dtypes import Array
 from mindrt.ir.expressions import Dim
-from mindrt.ir.graph import Value
+from mindrt.ir.graph import Node, Value
 from mindrt.ir.intrinsics import Demand
+from mindrt.ir.operator import Fusion
 from mindrt.ir.scope import current
 
 MOST_CONTENTS = 4096
 """The elements of a tensor that may become sizes, or part of an any-type key."""
+_MOST_MOVES = 16
 
 
 class NotYetKnown(UnsupportedError):
@@ -47,10 +52,32 @@ def dims_of(value: Value) -> Shape:
     require(
         count <= MOST_CONTENTS, "{} is too large to hold sizes: the limit is {} elements", value.type, MOST_CONTENTS
     )
-    known = elements_of(value) if value.constant is None else value.constant
-    if known is None:
-        return current().read(value, count) if count else ()
-    return tuple(known.flat) if value.constant is None else tuple(map(int, known.flat))
+    if value.constant is not None:
+        return tuple(map(int, value.constant.flat))
+    return tuple(_elements(value, {}, _MOST_MOVES).flat) if count else ()
+
+
+def _elements(value: Value, seen: dict[Value, Array], moves: int) -> Array:
+    """Only the unknown parts are read, so a shape that is joined from one such size and constants keeps those."""
+    if value not in seen:
+        known, shape = elements_of(value), dims.Sizes().of(value.shape)
+        if known is None and value.producer and moves:
+            known = rearranged(value.producer, lambda part: _elements(part, seen, moves - 1))
+        if known is None:
+            known = np.array(current().read(value, math.prod(shape)) if all(shape) else (), object).reshape(shape)
+        seen[value] = known
+    return seen[value]
+
+
+def rearranged(node: Node, elements: Callable[[Value], Array]) -> Array | None:
+    """A node's result from the `elements` of its inputs, if it only moves those of small tensors about."""
+    rule, operator = node.operator.element_rule, node.operator
+    if rule is None or operator.fusion not in (Fusion.VIEW, Fusion.OPAQUE) or node.symbols:
+        return None
+    if not all(dims.at_most(value.type.size, MOST_ELEMENTS) for value in (*node.inputs, node.output)):
+        return None
+    moved = rule(*map(elements, node.inputs), **node.attributes)
+    return None if moved is None else np.asarray(moved, object)
 
 
 def defer(
