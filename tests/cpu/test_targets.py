@@ -13,6 +13,7 @@ from mindrt_cpu.native.pool import Share, Work
 from mindrt_cpu.native.program import KernelCode, compile_program
 from mindrt_cpu.native.target import TARGETS
 from tests.cpu.guarded import graph_of, load_guarded
+from tests.cpu.test_windows import geometry
 
 INSTRUCTIONS = {
     "avx512": (r"vfmadd\d+ps.*zmm", r"vpmaddwd.*zmm"),
@@ -33,9 +34,22 @@ def everything(x, heads, indices, small):
         op.attention(heads, heads, heads, scale=0.5, causal_offset=0),
         op.cast(op.softmax(op.sin(op.take(op.matrix_transpose(x), indices, axis=1)), axes=(1,)), dtypes.FLOAT16),
         op.matrix_transpose(x),
-        op.convolution(
-            heads, np.ones((4, 2, 3, 3), np.float32), strides=(1, 1), dilations=(1, 1), before=(1, 1), after=(1, 1)
-        ),
+        *windows(heads, small),
+    )
+
+
+def windows(image, small):
+    def convolve(x, filters, taps, groups=1):
+        weights = np.full((filters, x.shape[1] // groups, taps, taps), 0.1, np.float32)
+        return op.convolution(x, weights, groups=groups, **geometry((taps, taps)))
+
+    wide = convolve(convolve(convolve(convolve(image, 32, 3), 32, 1), 32, 3), 32, 3, groups=32)
+    bytes, zero = op.reshape(small, shape=(1, 32, small.shape[0])), np.uint8(1)
+    steps = op.reshape(op.cast(small, dtypes.FLOAT32), shape=(small.shape[0], 1, 32))
+    return (
+        op.max_pool(wide, window=(2, 2), **geometry((2, 2), 2)),
+        op.integer_convolution(bytes, np.ones((8, 32, 3), np.uint8), zero, zero, **geometry((3,))),
+        *op.lstm.many(steps, np.full((8, 32), 0.1, np.float32), *[np.zeros((1, 8), np.float32)] * 2),
     )
 
 
@@ -60,6 +74,10 @@ def test_kernels_compile_for(name, monkeypatch):
         "Attention",
         "ThinAttention",
         "Loops",
+        "DirectConvolution",
+        "WinogradConvolution",
+        "Sliding",
+        "Recurrence",
     }
     for instruction in INSTRUCTIONS[name]:
         assert re.search(instruction, text), instruction

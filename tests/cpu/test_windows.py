@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import mindrt
 from mindrt import operators as op
@@ -9,7 +11,7 @@ from mindrt.ir import dims
 from mindrt_cpu.native.target import TARGETS, host_target
 from mindrt_cpu.native.windows import methods
 from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
-from tests.cpu.guarded import check, compare, draw, graph_of, load_guarded
+from tests.cpu.guarded import check, compare, draw, graph_of, load_both, load_guarded
 
 TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in TARGETS if name != host_target().name)]
 SIDES = (1, 2, 3, 7, 8, 13, 19)
@@ -323,3 +325,27 @@ def test_a_window_too_large_for_the_table_is_left_to_numpy():
     model = mindrt.load(graph)
     assert "too large for a native pool" in model.explain()
     compare(model, mindrt.load(graph, device_options={"native": False}), [weights(1, 2, 10001)])
+
+
+@pytest.mark.slow
+@settings(max_examples=120)
+@given(st.data())
+def test_generated_convolutions(data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    rank, groups, transposed = pick(1, 2), pick(1, 1, 2, 9), pick(False, False, True)
+    channels, filters = pick(1, 2, 4, 7, 8, 16, 40), pick(1, 2, 3, 4, 8, 16, 21, 32, 48)
+    window, strides, dilations, before, after = (
+        tuple(pick(*choices) for _ in range(rank))
+        for choices in ((1, 2, 3, 3, 5, 8), (1, 1, 1, 2, 3), (1, 1, 2, 5), (0, 1, 9), (0, 2))
+    )
+    shape = (groups * channels, filters, *window) if transposed else (groups * filters, channels, *window)
+    settings = {"strides": strides, "dilations": dilations, "before": before, "after": after, "groups": groups}
+
+    def layer(x):
+        operator = op.transposed_convolution if transposed else op.convolution
+        return stored_channels_last(biased(operator(x, weights(*shape), **settings)))
+
+    _, native, plain = load_both(layer, image(groups * channels, rank), tiles=pick(*TARGETS))
+    compare(native, plain, [weights(pick(1, 2), groups * channels, *(pick(36, 41, 200 // rank**2) for _ in window))])

@@ -2,7 +2,8 @@
 
 import os
 
-from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, hookimpl
+from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, Pass, hookimpl
+from mindrt_cpu.group_norm import normalise_groups_by_channel
 
 INTERFACE_VERSION = 1
 _SWITCHES = ("native", "winograd")
@@ -26,3 +27,9 @@ def _open(options: Options) -> DeviceContext:
 def mindrt_devices() -> list[DeviceFactory]:
     description = "this machine's processor, through generated native code and NumPy"
     return [DeviceFactory("cpu", _open, description, host_priority=100, option_names=(*_SWITCHES, "tiles"))]
+
+
+@hookimpl
+def mindrt_passes_before_selection() -> list[Pass]:
+    """After normalisations have been recognised, and before the last simplification."""
+    return [Pass("normalise groups by channel", normalise_groups_by_channel, priority=25)]
