@@ -338,6 +338,7 @@ def installed(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
     monkeypatch.setattr(compiler, "_start_up", lambda capability: SimpleNamespace(result=lambda: None))
     monkeypatch.setattr(compiler, "compile_source", partial(_Compiled, gpu))
+    monkeypatch.setattr(compiler, "load_program", cache(compiler.load_program.__wrapped__))
     monkeypatch.setattr(opening, "_queue_of", cache(CudaQueue))
 
     def watched(queue):

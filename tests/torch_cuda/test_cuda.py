@@ -232,6 +232,7 @@ def test_kernels_that_do_not_compile_run_through_torch_and_say_so(cuda, monkeypa
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(compiler, "compile_source", refuse)
+    compiler.load_program.cache_clear()
     model = load(encoder(), triton=True)
     check_encoder(model, [(2, 5)] * 3)
     assert "Failed to find C compiler" in model.explain()
@@ -267,20 +268,27 @@ def test_feeds_are_ordered_after_the_callers_stream(cuda):
             assert torch.cuda.current_stream() == side
 
 
-@pytest.mark.gpu
-def test_dlpack_shares_memory_both_ways():
-    x = torch.arange(6.0, device="cuda")
-    tensor = mindrt.tensor(x, device="cuda")
-    (result,) = run(load(build(chain, (LENGTH,))), [tensor], to_host=False)
-    shared = torch.from_dlpack(result)
-    assert shared.is_cuda and shared.data_ptr() == torch.from_dlpack(result).data_ptr()
-    assert_close([shared.cpu().numpy()], [chained(x.cpu().numpy())])
+@pytest.mark.parametrize("device", ["torch-cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dlpack_shares_memory_both_ways(device):
+    x, seen = torch.arange(6.0, device=device.removeprefix("torch-")), []
 
     class Foreign:
         __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
-    model = load(build(chain, (LENGTH,)))
-    assert model._runner.compiler.device.adopt(Foreign()).data_ptr() == x.data_ptr()
+    def doubled(tensor):
+        seen.extend((tensor, 2 * tensor))
+        return seen[1]
+
+    def function(x):
+        results = op.Results((op.Result(x.dtype, x.shape),))
+        return op.negative(op.python_call(x, function=doubled, count=1, results=results, on_device=True))
+
+    (result,) = run(mindrt.load(build(function, (6,)), device=device), [Foreign()], to_host=False)
+    assert seen[0].data_ptr() == x.data_ptr()
+    shared = torch.from_dlpack(result)
+    assert shared.device == x.device and torch.equal(shared, -2 * x)
+    shared.zero_()
+    assert not result.numpy().any()
 
 
 def test_a_graph_captured_in_inference_mode_replays_outside_it(cuda):

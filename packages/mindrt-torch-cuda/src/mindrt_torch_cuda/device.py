@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from mindrt.backend import (
     DEFAULT_LAYOUT,
@@ -26,7 +27,7 @@ from mindrt.backend import (
 )
 from mindrt.backend import operators as op
 from mindrt_torch_cuda.faults import PendingReports
-from mindrt_torch_cuda.graphs import GraphCache
+from mindrt_torch_cuda.graphs import GraphCache, graph_lock
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.replay import ReplayedSequence
 from mindrt_torch_cuda.tensors import NUMPY_DTYPES, from_numpy, to_numpy
@@ -96,7 +97,7 @@ class TorchDevice(DeviceContext):
             if locate is None or locate()[0] != _DLPACK_DEVICES[self.queue.device.type]:
                 return None
             # This has the producer order its work before the caller's current stream.
-            foreign = torch.from_dlpack(foreign)
+            foreign = from_dlpack(foreign)
         if foreign.dtype not in NUMPY_DTYPES or foreign.layout != torch.strided or foreign.is_meta:
             return None
         return self.queue.receive(foreign.detach().resolve_neg())
@@ -148,7 +149,8 @@ class TorchDevice(DeviceContext):
 
     def trim(self) -> None:
         if self.graphs:
-            self.graphs.trim()
+            with graph_lock:
+                self.graphs.clear()
 
 
 def _gains_from_generation(node: Node) -> bool:

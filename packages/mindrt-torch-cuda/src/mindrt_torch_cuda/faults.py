@@ -3,7 +3,9 @@
 Each guard of a kernel has one int64 word of evidence, zero at first, in which the kernel leaves a suspect index.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -42,13 +44,16 @@ class Report:
                 raise KernelError.bad_index(index, size, guard.origins)
 
 
-class PendingReports(list[Report]):
+class PendingReports(deque[Report]):
     """A run's `device_state`."""
 
     def settle(self, queue: Queue) -> None:
         """Wait for the device, and raise the first fault."""
-        count = len(self)  # Another of the run's threads may add a report whose launch this wait does not cover.
-        reports, self[:count] = self[:count], []
+        # Taken before the wait, which would not cover a launch that another of the run's threads adds meanwhile.
+        reports = []
+        with suppress(IndexError):
+            while True:
+                reports.append(self.popleft())
         queue.wait()
         for report in reports:
             report.examine()

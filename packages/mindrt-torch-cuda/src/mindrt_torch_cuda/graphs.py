@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mindrt_torch_cuda.replay import Captured
 
 T = TypeVar("T")
+Key = tuple[object, ...]
+"""What stands for a recording, and then the sizes that the graph is for."""
 
 graph_lock = threading.RLock()
 """Torch allows one capture at a time in a process. A replay holds this too, from its inputs' copies to its outputs':
@@ -41,7 +43,7 @@ class GraphCache:
 
     def __init__(self, device: torch.device, most_graphs: int, most_bytes: int) -> None:
         self.most_graphs = most_graphs
-        self.entries: dict[Hashable, Captured] = {}
+        self.entries: dict[Key, Captured] = {}
         self.captures = 0
         self._device = device
         self._most_bytes = most_bytes
@@ -50,9 +52,9 @@ class GraphCache:
 
     def _new_stream(self) -> torch.cuda.Stream:
         # Streams of high priority come from a set of their own, so that no upload is queued on one during a capture.
-        return torch.cuda.Stream(self._device, priority=-1)
+        return torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
 
-    def admit(self, key: Hashable, make: Callable[[], Captured]) -> Captured | None:
+    def admit(self, key: Key, make: Callable[[], Captured]) -> Captured | None:
         """Make and keep a graph, unless the cache is full."""
         if len(self.entries) >= self.most_graphs or self.bytes_held >= self._most_bytes:
             self._refusals += 1
@@ -102,11 +104,8 @@ class GraphCache:
     def clear(self) -> None:
         self.entries.clear()
         self.bytes_held = self._refusals = 0
-
-    def trim(self) -> None:
-        with graph_lock:
-            self.clear()
-            torch.cuda.empty_cache()
+        # Torch would keep the dead pool, which nothing else can use, until memory ran out.
+        torch.cuda.empty_cache()
 
 
 def _begin(graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE) -> None:

@@ -53,7 +53,7 @@ def find_gpu(name: str) -> torch.device:
             "Install such a build, or use device='torch-cpu' to run the same kernels on the processor."
         )
     try:
-        torch.cuda.init()
+        torch.cuda.init()  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         raise DeviceError(f"the device {name!r} cannot be used, since Torch cannot start CUDA: {error}") from error
     index, count = int(name.partition(":")[2] or torch.cuda.current_device()), torch.cuda.device_count()

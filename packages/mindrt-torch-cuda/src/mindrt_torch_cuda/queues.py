@@ -59,7 +59,7 @@ class CudaQueue(Queue):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._kernels = torch.cuda.default_stream(device)
-        self._uploads = torch.cuda.Stream(device)
+        self._uploads = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def _is_current(self) -> bool:
         # This is how Triton finds the stream. `torch.cuda.current_stream` builds an object, at many times the cost.

@@ -26,7 +26,7 @@ from mindrt.backend import (
     dims,
 )
 from mindrt_torch_cuda.faults import watch
-from mindrt_torch_cuda.graphs import GraphCache, graph_lock
+from mindrt_torch_cuda.graphs import GraphCache, Key, graph_lock
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.sequence import StepSequence
 from mindrt_torch_cuda.step import layouts_of
@@ -73,7 +73,7 @@ class _Plan:
     sizes: Sizes
     capacity: Sizes
     """What its graph is captured for."""
-    key: tuple[object, ...]
+    key: Key
     table: Tensor
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
@@ -94,7 +94,7 @@ class ReplayedSequence(Kernel):
             self._layouts.update(zip((*node.inputs, *node.outputs), (*read, *written), strict=True))
         self._symbols = tuple(dims.symbols_of(node for node, _ in recording.steps))
         self._token = object()
-        self._fits: dict[tuple[object, ...], bool] = {}
+        self._fits: dict[Key, bool] = {}
         """The keys that have come up, and whether there may be memory enough to capture them."""
         self._resident: dict[int, Place | None] = {
             index: None for index, value in enumerate(self._inputs) if dims.is_static(value.shape)

@@ -55,7 +55,7 @@ def _fits(value: Value, half: DType) -> bool:
 
 
 def _largest(half: DType) -> float:
-    return float(ml_dtypes.finfo(half).max)
+    return float(ml_dtypes.finfo(half).max)  # type: ignore[no-untyped-call]
 
 
 def _only_selects(node: Node) -> bool:

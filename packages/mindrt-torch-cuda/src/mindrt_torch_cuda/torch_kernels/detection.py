@@ -15,9 +15,9 @@ def suppress_overlaps(
     boxes: Tensor, scores: Tensor, most_overlap: Tensor, least_score: Tensor, *, limit: int
 ) -> Tensor:
     """Each round keeps the best remaining box of every image and class at once, and drops those that overlap it."""
-    corners = widened(boxes).unsqueeze(1).unflatten(3, (2, 2))
+    corners = widened(boxes).reshape(len(boxes), 1, boxes.shape[1], 2, 2)
     low, high = corners.amin(3), corners.amax(3)
-    area, remaining, rounds = (high - low).prod(3), scores > least_score, []
+    area, remaining, rounds = (high - low).prod(3), scores > least_score, list[Tensor]()
     while len(rounds) < limit and remaining.any():
         best = scores.masked_fill(~remaining, -math.inf).argmax(2, keepdim=True)
         rounds.append(best.masked_fill(~remaining.gather(2, best), -1))

@@ -1,6 +1,6 @@
 """Operators that have no inputs, and so have to be told their device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from mindrt.backend import DType, Operator
 from mindrt.backend import operators as op
 from mindrt_torch_cuda.tensors import TORCH_DTYPES
+from mindrt_torch_cuda.torch_kernels.table import Ints
 
 
 def _iota(device: torch.device, *, size: int) -> Tensor:
@@ -16,7 +17,7 @@ def _iota(device: torch.device, *, size: int) -> Tensor:
 
 
 def _draw(
-    distribution: Callable[..., Tensor], device: torch.device, *, shape: Sequence[int], dtype: DType, seeds: op.Seeds
+    distribution: Callable[..., Tensor], device: torch.device, *, shape: Ints, dtype: DType, seeds: op.Seeds
 ) -> Tensor:
     # The host's generator reads only the low half of a seed.
     seed = seeds.next()

@@ -1,31 +1,31 @@
 """Operators that rearrange elements. Torch's tensors have strides, so most views move nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from mindrt.backend import operators as op
-from mindrt_torch_cuda.torch_kernels.table import kernel
+from mindrt_torch_cuda.torch_kernels.table import Ints, kernel
 
 
 @kernel(op.reshape)
-def reshape(x: Tensor, *, shape: Sequence[int]) -> Tensor:
+def reshape(x: Tensor, *, shape: Ints) -> Tensor:
     return x.reshape(shape)
 
 
 @kernel(op.transpose)
-def transpose(x: Tensor, *, permutation: Sequence[int]) -> Tensor:
+def transpose(x: Tensor, *, permutation: Ints) -> Tensor:
     return x.permute(permutation)
 
 
 @kernel(op.broadcast_to)
-def broadcast_to(x: Tensor, *, shape: Sequence[int]) -> Tensor:
+def broadcast_to(x: Tensor, *, shape: Ints) -> Tensor:
     return x.expand(shape)
 
 
 @kernel(op.strided_slice)
-def strided_slice(x: Tensor, *, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]) -> Tensor:
+def strided_slice(x: Tensor, *, starts: Ints, shape: Ints, steps: Ints) -> Tensor:
     # Torch has no negative strides: take the same elements forwards, and then flip them.
     spans, backwards = [], []
     for axis, (start, size, step) in enumerate(zip(starts, shape, steps, strict=True)):
@@ -55,7 +55,7 @@ _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 @kernel(op.pad)
-def pad(x: Tensor, fill: Tensor, *, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
+def pad(x: Tensor, fill: Tensor, *, before: Ints, after: Ints, mode: str) -> Tensor:
     axes = list(zip(before, x.shape, after, strict=True))
     if mode == "constant" or not any((*before, *after)):
         result = x.new_empty([sum(parts) for parts in axes]).copy_(fill)

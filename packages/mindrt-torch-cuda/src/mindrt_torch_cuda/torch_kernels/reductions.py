@@ -1,6 +1,6 @@
 """Operators that combine, order or normalise the elements along axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,34 +10,32 @@ from torch.nn import functional
 from mindrt.backend import DType, Node, dtypes
 from mindrt.backend import operators as op
 from mindrt_torch_cuda.tensors import NUMPY_DTYPES, widened
-from mindrt_torch_cuda.torch_kernels.table import TORCH_KERNELS, kernel
+from mindrt_torch_cuda.torch_kernels.table import TORCH_KERNELS, Ints, kernel
 
 # Given no axes, Torch reduces over all of them, and mindrt over none.
 
 
 @kernel(op.reduce_sum)
-def reduce_sum(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def reduce_sum(x: Tensor, *, axes: Ints) -> Tensor:
     return x.sum(axes, keepdim=True, dtype=x.dtype) if axes else x.clone()
 
 
 @kernel(
     op.reduce_mean, unless=lambda node: None if node.output.dtype in dtypes.FLOATS else "Torch averages floats only"
 )
-def reduce_mean(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def reduce_mean(x: Tensor, *, axes: Ints) -> Tensor:
     return x.mean(axes, keepdim=True) if axes else x.clone()
 
 
 @kernel(op.reduce_product)
-def reduce_product(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def reduce_product(x: Tensor, *, axes: Ints) -> Tensor:
     product = widened(x)
     for axis in axes:
         product = product.prod(axis, keepdim=True)
     return product.to(x.dtype, copy=not axes)
 
 
-def _extreme(
-    function: Callable[..., Tensor], identity: Callable[[DType], float], x: Tensor, *, axes: Sequence[int]
-) -> Tensor:
+def _extreme(function: Callable[..., Tensor], identity: Callable[[DType], float], x: Tensor, *, axes: Ints) -> Tensor:
     if x.numel() == 0:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return x.new_full(shape, identity(NUMPY_DTYPES[x.dtype]))
@@ -81,10 +79,10 @@ def _not_over_rows(node: Node) -> str | None:
 
 
 @kernel(op.layer_norm, unless=_not_over_rows)
-def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, *, axes: Sequence[int], epsilon: float) -> Tensor:
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, *, axes: Ints, epsilon: float) -> Tensor:
     return functional.layer_norm(x, scale.shape, scale, bias, epsilon)
 
 
 @kernel(op.rms_norm, unless=_not_over_rows)
-def rms_norm(x: Tensor, scale: Tensor, *, axes: Sequence[int], epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, scale: Tensor, *, axes: Ints, epsilon: float) -> Tensor:
     return functional.rms_norm(x, list(scale.shape), scale, epsilon)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mindrt.backend import KernelTable
 
+Ints: TypeAlias = tuple[int, ...]
 Function: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 
 TORCH_KERNELS = KernelTable("torch")

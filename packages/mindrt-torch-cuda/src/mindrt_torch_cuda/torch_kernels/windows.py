@@ -1,6 +1,5 @@
 """Convolution, through cuDNN, and pooling."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -11,9 +10,7 @@ from mindrt.backend import Node, dtypes
 from mindrt.backend import operators as op
 from mindrt_torch_cuda.tensors import NUMPY_DTYPES, padding_list
 from mindrt_torch_cuda.torch_kernels.numerics import in_limbs, working_dtype
-from mindrt_torch_cuda.torch_kernels.table import kernel
-
-Ints = Sequence[int]
+from mindrt_torch_cuda.torch_kernels.table import Ints, kernel
 
 
 def _convolve(
@@ -42,7 +39,7 @@ def convolution(
         # Torch refuses a sum over no channels. One channel of zeros for each group gives the same result.
         x, weight = x.new_zeros((len(x), groups, *x.shape[2:])), x.new_zeros((len(weight), 1, *weight.shape[2:]))
     if before != after or x.numel() == 0:
-        x, before = functional.pad(x, padding_list(before, after)), [0] * len(before)
+        x, before = functional.pad(x, padding_list(before, after)), (0,) * len(before)
     product = partial(_convolve, strides=strides, padding=before, dilations=dilations, groups=groups, transposed=False)
     return product(x, weight) if x.is_floating_point() else in_limbs(product, x, weight)
 
@@ -55,7 +52,7 @@ def transposed_convolution(
     space = [(size - 1) * step + (taps - 1) * gap + 1 - low - high for size, taps, step, gap, low, high in axes]
     if x.numel() == 0:
         return x.new_zeros((len(x), weight.shape[1] * groups, *space))
-    none = [0] * len(space)
+    none = (0,) * len(space)
     full = _convolve(x, weight, strides=strides, padding=none, dilations=dilations, groups=groups, transposed=True)
     added = padding_list([max(-low, 0) for low in before], [max(-high, 0) for high in after])
     kept = (slice(max(low, 0), max(low, 0) + size) for low, size in zip(before, space, strict=True))

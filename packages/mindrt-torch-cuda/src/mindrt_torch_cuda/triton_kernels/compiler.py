@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 
 from mindrt.backend import DType, dtypes
 from mindrt_torch_cuda.tensors import ALIGNMENT
-from mindrt_torch_cuda.triton_kernels.programs import Program, Programs, defined
+from mindrt_torch_cuda.triton_kernels.programs import MOST_PROGRAMS, Program, Programs, defined
 from mindrt_torch_cuda.triton_kernels.source import Source
 
 _WARP = 32
@@ -54,8 +54,19 @@ def _start_up(capability: int) -> Future[object]:
     return _workers.submit(lambda: triton.runtime.driver.active)
 
 
+@lru_cache(MOST_PROGRAMS)
+def load_program(source: Source, device: torch.device, capability: int) -> Program:
+    """Models share what this returns, since Triton never takes a kernel off the GPU again."""
+    _start_up(capability).result()
+    compiled = compile_source(source, capability)
+    with torch.cuda.device(device):
+        # A launch of no programs loads the kernel and tries the launcher, while a failure can still be got round.
+        compiled[0, 1, 1](*[None] * len(source.parameters))
+    return lambda programs: compiled[programs, 1, 1]
+
+
 class GpuCompiler(Programs):
-    """Compiles several sources at once, and loads each onto the GPU."""
+    """Compiles several sources at once."""
 
     def __init__(self, device: torch.device, capability: int) -> None:
         super().__init__()
@@ -63,12 +74,4 @@ class GpuCompiler(Programs):
         _start_up(capability)
 
     def _start(self, source: Source) -> Future[Program]:
-        return _workers.submit(self._build, source)
-
-    def _build(self, source: Source) -> Program:
-        _start_up(self._capability).result()
-        compiled = compile_source(source, self._capability)
-        with torch.cuda.device(self._device):
-            # A launch of no programs loads the kernel and tries the launcher, while a failure can still be got round.
-            compiled[0, 1, 1](*[None] * len(source.parameters))
-        return lambda programs: compiled[programs, 1, 1]
+        return _workers.submit(load_program, source, self._device, self._capability)

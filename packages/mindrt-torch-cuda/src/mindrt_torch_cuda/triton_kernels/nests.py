@@ -196,7 +196,7 @@ class _NestPrinter:
             dtypes.accumulator(step.dtype),
         )
         identity = literal(_IDENTITIES[step.operator](wide) if step.operator in _IDENTITIES else 0, wide)
-        parts, part = f"parts{index}", f"tl.where(row_mask & column_mask, v{step.operand}, {identity})"
+        parts, part = f"parts{index}", f"tl.where(column_mask, v{step.operand}, {identity})"
         if self._looped:
             write.line(f"{parts} = tl.broadcast_to({identity}, [{tile.rows}, {tile.columns}])")
             with self._sweep([step.operand]):

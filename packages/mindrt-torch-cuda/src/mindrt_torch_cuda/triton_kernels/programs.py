@@ -15,7 +15,7 @@ from mindrt_torch_cuda.triton_kernels.source import KERNEL_NAME, Source
 Program: TypeAlias = Callable[[int], Callable[..., object]]
 """Maps a count of programs to a function that launches so many, given the kernel's arguments."""
 
-_MOST_PROGRAMS = 1024
+MOST_PROGRAMS = 1024
 _defining = threading.Lock()
 
 
@@ -32,7 +32,7 @@ class Programs(ABC):
     def request(self, source: Source) -> Future[Program]:
         with self._lock:
             if source not in self._built:
-                if len(self._built) >= _MOST_PROGRAMS:
+                if len(self._built) >= MOST_PROGRAMS:
                     del self._built[next(iter(self._built))]
                 self._built[source] = self._start(source)
                 self.compiles += 1
