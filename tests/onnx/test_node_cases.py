@@ -7,8 +7,8 @@ import pytest
 import mindrt
 from tests.onnx.node_cases import all_cases, check, failures, plain_cases
 
-REFUSED = "test_image_decoder_.*|test_dequantizepacked_empty"
-"""The cases among the plain ones that need what mindrt lacks: image codecs, and GGUF's 2-bit format."""
+REFUSED = "test_image_decoder_.*"
+"""The cases among the plain ones that need what mindrt lacks: image codecs."""
 ROUNDED_OTHERWISE = {"test_attention_4d_causal_fp16_expanded"}
 """On the NumPy kernels two elements are the float16 next to the expected one, which is past the case's tolerance."""
 LEAST_SHARE = 1940 / 1987
