@@ -270,6 +270,13 @@ def test_control_flow():
     agrees(function, (torch.ones(3), torch.tensor(3)), (-torch.ones(5), torch.tensor(0)), dynamic=True, fullgraph=True)
 
 
+def test_a_loop_that_reads_a_number_on_each_trip():
+    def function(count):
+        return torch.while_loop(lambda i: torch.full((), i.item()) < 5, lambda i: (i + 2,), (count,))
+
+    agrees(function, torch.tensor(0), torch.tensor(7), fullgraph=True)
+
+
 def test_many_threads():
     module = perceptron()
     ours, inputs = compiled(module, dynamic=True), [torch.randn(rows, 6) for rows in range(7, 40)]

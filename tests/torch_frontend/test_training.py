@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import runpy
 
 import pytest
 import torch
@@ -104,3 +105,10 @@ def test_freezing_leaves_training_correct(caplog):
     with caplog.at_level(logging.WARNING, "mindrt"):
         gradients_agree(nn.Linear(4, 3), torch.randn(2, 4), freeze=True)
     assert "torch.no_grad()" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_example(request, capsys):
+    runpy.run_path(str(request.config.rootpath / "examples/torch_compile.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "compiled: [5, 8]" in printed and "exported: [6]" in printed

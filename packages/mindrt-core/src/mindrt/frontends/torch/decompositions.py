@@ -56,7 +56,7 @@ def for_exporting() -> Table:
     """Export keeps every composite that the table does not name."""
     composites = {
         target: decompose
-        for target, decompose in torch.export.default_decompositions().items()
+        for target, decompose in torch.export.default_decompositions().materialize().items()
         if isinstance(target, OpOverload) and target._can_decompose() and str(target) not in _KEPT_WHOLE
     }
     return for_compiling() | composites
@@ -88,7 +88,7 @@ def _attention_gradients(
         return NotImplemented  # type: ignore[no-any-return]  # Torch's way to keep the operator
     dtype, groups = query.dtype, key.shape[1]
     wide = torch.promote_types(dtype, torch.float32)
-    factor = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale  # type: ignore[attr-defined]
+    factor = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale
     gradient, query = gradient.to(wide), query.to(wide)
     key, value = (x.to(wide).repeat_interleave(query.shape[1] // groups, 1) for x in (key, value))
     scores = query @ key.mT * factor

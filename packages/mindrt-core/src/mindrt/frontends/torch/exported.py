@@ -175,12 +175,9 @@ def _paths(structure: TreeSpec) -> Iterable[tuple[object, ...]]:
         yield ()
         return
     # Dictionaries and transformers' outputs keep their keys as the context, and a named tuple keeps its class.
-    keys = getattr(structure.context, "_fields", structure.context)
-    named = (
-        isinstance(keys, list | tuple)
-        and len(keys) == structure.num_children
-        and all(isinstance(key, str) for key in keys)
-    )
+    context = getattr(structure.context, "_fields", structure.context)
+    keys = context if isinstance(context, list | tuple) else ()
+    named = len(keys) == structure.num_children and all(isinstance(key, str) for key in keys)
     for index in range(structure.num_children):
         for path in _paths(structure.child(index)):
             yield keys[index] if named else index, *path

@@ -6,6 +6,7 @@ import logging
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import fx
@@ -125,7 +126,7 @@ class Importer:
         except (MindrtError, TypeError) as error:
             # Torch has traced this node, so it is valid. Either the IR is stricter, or Torch has a new overload.
             raise Unconvertible(str(error).removeprefix(f"{origin_of(node)}: ").rstrip(".")) from error
-        read = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+        read = [cast("int", user.args[1]) for user in node.users if user.target is operator.getitem and user.users]
         if not isinstance(converted, Value) and any(index >= len(converted) and types[index] for index in read):
             raise Unconvertible("the graph reads a result that only Torch's own kernels need")
         return converted

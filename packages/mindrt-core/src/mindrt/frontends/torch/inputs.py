@@ -6,7 +6,7 @@ import sympy
 import torch
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from mindrt.frontends.torch.scalars import Scalars
+from mindrt.frontends.torch.scalars import Scalars, Size
 from mindrt.ir import Symbol, dims, require
 from mindrt.ir.expressions import LARGEST_SIZE
 
@@ -16,9 +16,8 @@ Describe = Callable[[torch.SymInt], tuple[str, ValueRanges[sympy.Expr]]]
 
 def bind_sizes(scalars: Scalars, tensors: Mapping[str, torch.Tensor], describe: Describe) -> None:
     """Make a symbol for each size of the named inputs that does not follow from the others."""
-    sizes = [
-        (name, size) for name, tensor in tensors.items() for size in tensor.shape if isinstance(size, torch.SymInt)
-    ]
+    every: list[tuple[str, Size]] = [(name, size) for name, tensor in tensors.items() for size in tensor.shape]
+    sizes = [(name, size) for name, size in every if isinstance(size, torch.SymInt)]
     for name, size in sorted(sizes, key=lambda entry: not entry[1].node.expr.is_Symbol):
         if scalars.knows(size):
             continue
@@ -27,17 +26,9 @@ def bind_sizes(scalars: Scalars, tensors: Mapping[str, torch.Tensor], describe: 
         symbol = Symbol(label, f"input {name!r}", bounds)
         scalars.bind(size, symbol)
         # A size such as 2 * length + 1 also tells the length.
-        unknown = expression.free_symbols - scalars.known.keys()
-        if len(unknown) == 1:
-            (root,) = unknown
-            offset, rest = expression.as_coeff_Add()
-            factor, rest = rest.as_coeff_Mul()
-            if rest == root:
-                scalars.known[root] = (symbol - int(offset)) // int(factor)
-                require(
-                    dims.equal((symbol - int(offset)) % int(factor), 0),
-                    "{} does not fit the size {} of input {!r}",
-                    symbol,
-                    label,
-                    name,
-                )
+        offset, multiple = expression.as_coeff_Add()
+        factor, root = multiple.as_coeff_Mul()
+        if root.is_Symbol and root not in scalars.known:
+            scalars.known[root] = (symbol - int(offset)) // int(factor)
+            fits = dims.equal((symbol - int(offset)) % int(factor), 0)
+            require(fits, "{} does not fit the size {} of input {!r}", symbol, label, name)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from mindrt import operators as op
 from mindrt.frontends.torch.registry import Number, operand
@@ -44,7 +44,8 @@ class _Slot:
 @dataclass(frozen=True)
 class _TorchCall:
     target: Callable[..., object]
-    arguments: tuple[fx.node.Argument, fx.node.Argument]
+    arguments: object
+    """The positional and the keyword ones, as a pair."""
     wanted: tuple[bool, ...]
     """Which leaves of the result are outputs of the node."""
     device: torch.device | None
@@ -52,9 +53,7 @@ class _TorchCall:
 
     def __call__(self, *inputs: Array | torch.Tensor) -> tuple[Array | torch.Tensor, ...]:
         carriers = [x if isinstance(x, torch.Tensor) else from_array(x) for x in inputs]
-        arguments, keywords = fx.node.map_aggregate(
-            self.arguments, lambda part: part.fill(carriers) if isinstance(part, _Slot) else part
-        )
+        arguments, keywords = tree_map_only(_Slot, lambda slot: slot.fill(carriers), self.arguments)
         with torch.no_grad(), torch._C._DisableAutocast():
             leaves = tree_leaves(self.target(*arguments, **keywords))
         results = [_as_tensor(leaf) for leaf, wanted in zip(leaves, self.wanted, strict=False) if wanted]
@@ -74,7 +73,7 @@ def call_torch(importer: Importer, node: fx.Node) -> object:
         if isinstance(traced, SYMBOLIC):
             inputs.append(operand(cast("Number", resolved), scalar_dtype(traced)))
             return _Slot(len(inputs) - 1)
-        if not isinstance(resolved, Value):
+        if not (isinstance(resolved, Value) and isinstance(traced, torch.Tensor)):
             return resolved
         inputs.append(in_memory_order(resolved, traced))
         return _Slot(len(inputs) - 1, traced.dtype, traced.device, inverse(memory_order(traced)))
@@ -85,13 +84,13 @@ def call_torch(importer: Importer, node: fx.Node) -> object:
         type_ = importer.scalars.type_of(traced)
         return op.Result(type_.dtype, tuple(None if size == -1 else size for size in type_.shape))
 
-    arguments = fx.map_arg((node.args, node.kwargs), slot_for)
+    arguments = tree_map_only(fx.Node, slot_for, (node.args, node.kwargs))
     traced = node.meta.get("val")
     leaves = tree_leaves(traced)
     results = tuple(result_for(leaf) for leaf in leaves if isinstance(leaf, _RETURNED))
     wanted = tuple(isinstance(leaf, _RETURNED) for leaf in leaves)
     device = importer.options.device
-    function = _TorchCall(node.target, arguments, wanted, torch_device(device))
+    function = _TorchCall(cast("Callable[..., object]", node.target), arguments, wanted, torch_device(device))
     direct = device == "cpu" or function.device is not None
     outputs = iter(
         op.python_call.many(

@@ -1,9 +1,11 @@
 """Torch's symbolic numbers, which are SymPy expressions, as the IR's dimensions and scalar values."""
 
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -15,20 +17,27 @@ from mindrt.frontends.torch.tensors import IR_DTYPES, carrier_dtype
 from mindrt.ir import Dim, DType, Shape, Value, ValueType, dims, dims_of, dtypes
 from mindrt.ir.expressions import Function, call
 
+T = TypeVar("T")
 Size: TypeAlias = int | torch.SymInt
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 
 _ANY_INTEGER = (-(2**63), 2**63 - 1)
 
+
+def _of_many(combine: Callable[[T, T], T]) -> Callable[..., T]:
+    return lambda *parts: reduce(combine, parts)
+
+
+# Both tables go by the names of SymPy's classes and of Torch's subclasses of them.
 _ON_DIMS: dict[str, Callable[..., Dim]] = {
-    "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: dims.product(factors),
-    "Max": lambda *parts: reduce(dims.maximum, parts),
-    "Min": lambda *parts: reduce(dims.minimum, parts),
-    "FloorDiv": lambda a, b: a // b,
-    "CleanDiv": lambda a, b: a // b,
-    "Mod": lambda a, b: a % b,
-    "PythonMod": lambda a, b: a % b,
+    "Add": _of_many(operator.add),
+    "Mul": _of_many(operator.mul),
+    "Max": _of_many(dims.maximum),
+    "Min": _of_many(dims.minimum),
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
     "Identity": lambda a: a,
     "Equality": dims.equal,
     "Unequality": lambda a, b: 1 - dims.equal(a, b),
@@ -36,18 +45,18 @@ _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "LessThan": dims.less_equal,
     "StrictGreaterThan": lambda a, b: dims.less(b, a),
     "GreaterThan": lambda a, b: dims.less_equal(b, a),
-    "And": lambda *parts: reduce(dims.both, parts),
-    "Or": lambda *parts: reduce(dims.either, parts),
+    "And": _of_many(dims.both),
+    "Or": _of_many(dims.either),
     "Not": lambda a: 1 - a,
     "BooleanTrue": lambda: 1,
     "BooleanFalse": lambda: 0,
 }
 
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
-    "Add": lambda *terms: reduce(op.add, terms),
-    "Mul": lambda *factors: reduce(op.multiply, factors),
-    "Max": lambda *parts: reduce(op.maximum, parts),
-    "Min": lambda *parts: reduce(op.minimum, parts),
+    "Add": _of_many(op.add),
+    "Mul": _of_many(op.multiply),
+    "Max": _of_many(op.maximum),
+    "Min": _of_many(op.minimum),
     "ToFloat": lambda a: a,
     "IntTrueDiv": op.divide,
     "FloatTrueDiv": op.divide,
@@ -108,6 +117,15 @@ class Scalars:
         if not self.knows(number):
             self.known[expression_of(number)] = meaning
 
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget afterwards what a body binds. The next import of that body must bind it again."""
+        outer = dict(self.known)
+        try:
+            yield
+        finally:
+            self.known = outer
+
     def read(self, number: object, scalar: Value) -> Dim | Value:
         """The meaning of a number that a tensor of one element holds."""
         if isinstance(number, torch.SymFloat | float):
@@ -120,7 +138,7 @@ class Scalars:
             return float(expression) if expression.is_number else self._real(expression)
         return self._integer(expression_of(number))
 
-    def shape(self, sizes: Iterable[Size]) -> Shape:
+    def shape(self, sizes: Iterable[Size | torch.SymBool]) -> Shape:
         return tuple(size if isinstance(size, int) else self._integer(size.node.expr) for size in sizes)
 
     def type_of(self, tensor: torch.Tensor) -> ValueType:

@@ -37,12 +37,13 @@ def _handles(*names: str) -> Callable[[Handler], Handler]:
 
 def _call(importer: Importer, body: object, arguments: Sequence[object]) -> list[Value]:
     graph = cast("fx.GraphModule", body).graph
-    returned = importer.run(graph, dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True)))
+    with importer.scalars.scope():
+        returned = importer.run(graph, dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True)))
     return [importer.tensor(result) for result in returned]
 
 
 def _require_plain(*bodies: object) -> None:
-    """Refuse bodies that return numbers, or tensors whose sizes only they know."""
+    """Refuse bodies that return numbers."""
     for body in bodies:
         for result in cast("fx.GraphModule", body).graph.output_node().all_input_nodes:
             if not isinstance(result.meta.get("val"), torch.Tensor):

@@ -220,7 +220,7 @@ class _Crossing:
         later, kind = self._later([traced]), bool if isinstance(traced, torch.SymBool) else int
         return lambda call: kind(call.resolve(later)[0])
 
-    def _later(self, sizes: Sequence[int | torch.SymInt]) -> list[int | _Later]:
+    def _later(self, sizes: Sequence[int | torch.SymInt | torch.SymBool]) -> list[int | _Later]:
         return [
             size if isinstance(size, int) else self._sizes.setdefault(size, _Later(len(self._sizes)))
             for size in self._scalars.shape(sizes)

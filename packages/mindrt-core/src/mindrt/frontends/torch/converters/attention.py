@@ -7,7 +7,7 @@ from mindrt import operators as op
 from mindrt.frontends.torch.converters.linear import linear
 from mindrt.frontends.torch.converters.movement import swap_axes
 from mindrt.frontends.torch.registry import Number, Unconvertible, converter, fixed, operand, reshaped
-from mindrt.ir import Dim, Value, ValueType, dims, dtypes
+from mindrt.ir import Dim, Shape, Value, ValueType, dims, dtypes
 
 
 def _plain_mask(mask: Value) -> Value:
@@ -118,7 +118,8 @@ def general(
     enable_gqa: bool,
 ) -> Value:
     """Exported programs keep the public form, which takes any rank and broadcasts."""
-    *batch, heads, _, _ = (*[1] * (4 - len(out.shape)), *out.shape)
+    padded: Shape = (1,) * (4 - len(out.shape)) + out.shape
+    batch, heads = padded[:-3], padded[-3]
 
     def with_four_axes(x: Value, heads: Dim | None = None) -> Value:
         own_heads, rows, columns = (1, 1, 1, *x.shape)[-3:]

@@ -173,7 +173,7 @@ def promoted(x: Number, y: Number) -> list[Value]:
             return torch.empty((0,) * min(x.rank, 1), dtype=TORCH_DTYPES[x.dtype], device="meta")
         return 0 if isinstance(x, Expression) else x
 
-    dtype = IR_DTYPES[torch.result_type(stand_in(x), stand_in(y))]  # type: ignore[arg-type]  # one overload for each pair
+    dtype = IR_DTYPES[torch.result_type(stand_in(x), stand_in(y))]
     return [operand(x, dtype), operand(y, dtype)]
 
 

@@ -81,7 +81,7 @@ def _layers(
     each = len(weights) // (layers * directions)
     x, last = swap_axes(None, x, 0, 1) if batch_first else x, []
     for layer in range(layers):
-        outputs = []
+        outputs: list[Value] = []
         for index in range(layer * directions, (layer + 1) * directions):
             own, starts = weights[index * each :][:each], [op.pick(state, 0, index) for state in states]
             output, *ends = _one_direction(cell, x, own, starts, backward=bool(outputs))
