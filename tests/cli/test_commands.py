@@ -13,12 +13,14 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+import mindrt
 from mindrt import operators as op
 from mindrt.backend import Pass, hookimpl
 from mindrt.cli import main
 from mindrt.cli.picture import Box, dot
 from mindrt.cli.verify import _difference
-from mindrt.hooks import registry
+from mindrt.model import load
+from tests import least_backend
 
 GRAPH = """
 <ir_version: 9, opset_import: ["": 18], metadata_props: ["licence": "none"]>
@@ -50,6 +52,13 @@ def call(command, status=0):
     result = CliRunner().invoke(main, command, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
+
+
+def install(monkeypatch, plugin):
+    """The command line has no option for a plugin, so each Model is given this one."""
+    monkeypatch.setattr(
+        mindrt, "load", lambda source, plugins=(), **rest: load(source, plugins=[*plugins, plugin], **rest)
+    )
 
 
 def data(command, status=0):
@@ -155,6 +164,16 @@ def test_inspect_reports_the_model_and_its_kernels():
     assert "Tanh node 'squash'" in call("inspect m.onnx --kernels").stdout
 
 
+def test_inspect_says_what_fell_back_and_why(monkeypatch):
+    install(monkeypatch, least_backend)
+    fallbacks = data("inspect m.onnx --device least --no-fuse")["fallbacks"]
+    (tanh,) = [kernel for kernel in fallbacks if kernel["nodes"] == ["Tanh node 'squash'"]]
+    assert tanh["device"] == "cpu"
+    assert tanh["fallback"] in call("inspect m.onnx --device least").stdout
+    assert "squash" in call("inspect m.onnx --device least --no-fallback", 1).stderr
+    assert data("verify m.onnx --device least --against cpu")["agrees"]
+
+
 def test_names_stay_text():
     model = onnx.load("m.onnx")
     model.graph.node[0].name = model.metadata_props[0].value = HOSTILE
@@ -224,8 +243,7 @@ class Miscompiler:
     ],
 )
 def test_verify_names_the_first_node_that_differs(right, wrong, culprit, monkeypatch):
-    working, broken = registry.installed()
-    monkeypatch.setattr(registry, "installed", lambda: ([*working, Miscompiler(right, wrong)], broken))
+    install(monkeypatch, Miscompiler(right, wrong))
     found = data("verify m.onnx -i feeds.npz", status=1)
     assert (found["agrees"], found["first_node"]) == (False, culprit)
 

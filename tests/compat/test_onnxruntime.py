@@ -270,6 +270,24 @@ def test_bindings_read_and_fill_the_callers_buffers(ort, session):
     assert z.numpy().tolist() == binding.get_outputs()[0].numpy().tolist() == [[6, 7]]
 
 
+def test_values_stay_on_another_device(monkeypatch):
+    if not any(device.name == "torch-cpu" and device.usable for device in mindrt.devices()):
+        pytest.skip("torch-cpu stands in for CUDA here")
+    monkeypatch.setitem(providers.DEVICES, CUDA, "torch-cpu")
+    monkeypatch.setattr(providers.Provider, "keywords", lambda _: {"device": "torch-cpu"})
+    session = stand_in.InferenceSession(MODEL, providers=[CUDA])
+    assert session.get_providers() == [CUDA, CPU]
+    x, binding = stand_in.OrtValue(mindrt.tensor(0 * X, device="torch-cpu")), session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_cpu_input("rows", FEEDS["rows"])
+    binding.bind_output("y", "torch-cpu")
+    binding.bind_output("z")
+    x.update_inplace(X)
+    session.run_with_iobinding(binding)
+    assert [value.device_name() for value in binding.get_outputs()] == ["torch-cpu", "cpu"]
+    assert lists(binding.copy_outputs_to_cpu()) == [Y, Z]
+
+
 def test_a_buffer_of_the_wrong_shape_is_left_alone():
     session, small = stand_in.InferenceSession(MODEL), np.zeros((1, 2), np.float32)
     binding = session.io_binding()
