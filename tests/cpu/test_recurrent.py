@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mindrt import operators as op
-from tests.cpu.guarded import check
+from tests.cpu.guarded import check, compare, load_both
 from tests.cpu.test_windows import TILES, weights
 
 CELLS = {
@@ -16,7 +16,7 @@ CELLS = {
     "tanh": (1, partial(op.rnn, activation="tanh")),
     "relu": (1, partial(op.rnn, activation="relu")),
 }
-SIZES = {"steps": (0, 1, 2, 9), "batch": (0, 1, 2, 5, 27)}
+SIZES = {"steps": (0, 1, 2, 9), "batch": (0, 1, 2, 5, 77)}
 
 
 def check_cell(name, size, dtype="float32", **options):
@@ -35,6 +35,16 @@ def test_cells(name, tiles):
 @pytest.mark.parametrize("size", [1, 32])
 def test_states_of_one_element_and_of_whole_vectors(size):
     check_cell("lstm", size)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_threads_share_the_steps_of_one_long_sequence(name):
+    gates, cell = CELLS[name]
+    matrix = weights(250, gates * 250) / 16
+    _, native, plain = load_both(
+        lambda x, state: cell(x, matrix, state), f"float32[steps, 1, {gates * 250}]", "float32[1, 250]"
+    )
+    compare(native, plain, [weights(300, 1, gates * 250), weights(1, 250)])
 
 
 def test_16_bit_tensors():

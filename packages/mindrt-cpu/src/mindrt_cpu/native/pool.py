@@ -65,7 +65,7 @@ def _seat(job: Pointer, number: Index) -> Pointer:
     return job + Job.SEATS + number * Seat.WORDS
 
 
-def _relax(k: Code, spins: Value) -> None:
+def relax(k: Code, spins: Value) -> None:
     """One turn of a wait. Now and then it offers the core, in case the thread that is waited for needs it."""
     k.do("call void @llvm.aarch64.hint(i32 1)" if k.target.is_arm else "call void @llvm.x86.sse2.pause()")
     with k.when((spins % _SPINS_BEFORE_YIELD).equals(_SPINS_BEFORE_YIELD - 1)):
@@ -106,7 +106,7 @@ class Share:
             _run_chunks(k, job, 0, scratch)
             spins = k.variable(0)
             with k.loop_while(lambda: (job + Job.FINISHED).atomic_load() < count):
-                _relax(k, spins)
+                relax(k, spins)
                 spins += 1
             (job + Job.TAKEN).atomic_store(0)
             k.give()
@@ -140,7 +140,7 @@ class Work:
         with k.loop_while(lambda: number > 0):
             bedtime, spins = now(k) + _SPIN_NANOSECONDS, k.variable(0)
             with k.loop_while(lambda: idle() & (now(k) < bedtime)):
-                _relax(k, spins)
+                relax(k, spins)
                 spins += 1
             with k.when(idle()):
                 # A caller stores its offer and then reads ASLEEP; this does the reverse, so one sees the other.

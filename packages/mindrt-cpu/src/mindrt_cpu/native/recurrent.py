@@ -1,35 +1,47 @@
-"""The steps of LSTM, GRU and plain recurrent layers. A chunk takes a few rows of the batch through all the steps."""
+"""The steps of LSTM, GRU and plain recurrent layers.
+
+Chunks may run in any order, and steps may not. So a chunk is only a turn of work: it claims the next tasks from a shared
+count, and each task waits for the stage before its own. Whatever it waits for is under way on another thread.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+import numpy as np
 
 from mindrt.backend import Dim, dims
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import (
     FLOAT32,
-    Code,
+    INT64,
     Pointer,
-    Type,
     Value,
     ceil_divide,
+    clamp,
     maximum,
     minimum,
     multiply_add,
     select,
 )
 from mindrt_cpu.native.codegen.elementary import sigmoid, tanh
+from mindrt_cpu.native.pool import relax
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
-from mindrt_cpu.native.products.tile import Rows, Tile, multiply_panel
-from mindrt_cpu.native.program import Held, KernelCode, Passed, View
+from mindrt_cpu.native.products.tile import Rows, multiply_panel
+from mindrt_cpu.native.program import Description, KernelCode, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
+from mindrt_cpu.native.windows.problem import passed_view
 
-_LARGEST_STATE = 2048
 _BLOCK_ROWS = 36
-_PANELS_AT_ONCE = 4
+_LEAST_WORK = 25_000
+"""Multiply-adds of one gate that repay a wait for another thread."""
+_TURN_WORK = 2_000_000
+"""Those of a chunk: about half a millisecond's, since deadlines and Ctrl-C are seen between chunks."""
+_HIDDEN, _SIDE = 0, 2
+"""The rows of the states. Steps take turns at two for the hidden state; the third is an LSTM's cell, or a GRU's term."""
 
 
 class Cell(enum.Enum):
@@ -40,6 +52,23 @@ class Cell(enum.Enum):
     RELU = enum.auto()
 
 
+class _Count(enum.IntEnum):
+    """Words of the progress record, on a cache line each."""
+
+    CLAIMED = 0
+    FINISHED = 8
+    WORDS = 16
+
+
+@dataclass(frozen=True)
+class _Reset:
+    progress: View
+
+    def emit(self, k: KernelCode) -> None:
+        k.split(1)
+        self.progress.at(k)[_Count.CLAIMED] = self.progress.at(k)[_Count.FINISHED] = 0
+
+
 @dataclass(frozen=True)
 class Recurrence:
     cell: Cell
@@ -47,169 +76,185 @@ class Recurrence:
     batch: Dim
     size: Dim
     ragged: bool
-    """Whether a state ends within a vector."""
+    """Whether a state ends within a panel."""
     projected: View
-    weights: Held
-    """One packed matrix for each gate."""
+    weights: View
+    """For each panel of the states, one for each gate."""
     initial: tuple[View, ...]
     histories: tuple[View, ...]
     bias: View | None
+    states: View
+    """[3, batch, size] in float32, whatever the tensors hold, with room for whole panels."""
+    progress: View
 
     def emit(self, k: KernelCode) -> None:
-        batch = k.size(self.batch)
-        height = maximum(ceil_divide(batch, ceil_divide(batch, _BLOCK_ROWS * k.threads) * k.threads), 1)
-        (block,) = k.split(ceil_divide(batch, height))
-        layer = _Layer(k, self, block * height, minimum(batch - block * height, height))
-        with layer.elements() as place:
-            for number, initial in enumerate(self.initial):
-                place.set_state(number, place.read(initial.at(k, place.batch_row)))
-        with k.loop(0, k.size(self.steps)):
-            layer.step += 1
-            _CELLS[self.cell](layer)
+        stages, (steps, batch, size) = _STAGES[self.cell], map(k.size, (self.steps, self.batch, self.size))
+        blocks, panels = ceil_divide(batch, _BLOCK_ROWS), ceil_divide(size, k.target.panel_width)
+        height = ceil_divide(batch, blocks)
+        work = height * size * size
+        parts = clamp(work // _LEAST_WORK, 1, minimum(ceil_divide(k.threads, maximum(blocks, 1)), panels))
+        each_stage = blocks * parts
+        tasks = each_stage * (steps * len(stages) + 1)
+        turn = clamp(_TURN_WORK * parts // work, 1, ceil_divide(tasks, minimum(each_stage, k.threads)))
+        k.split(ceil_divide(tasks, maximum(turn, 1)))
 
-
-class _Layer:
-    """A chunk's states and sums. They are float32, whatever the tensors hold."""
-
-    def __init__(self, k: KernelCode, description: Recurrence, first_row: Value, rows: Value) -> None:
-        self.k, self.description, self.first_row, self.rows = k, description, first_row, rows
-        self.size, width = k.size(description.size), k.target.panel_width
-        self.panels = ceil_divide(self.size, width)
-        self.pitch = (self.panels | 1) * width
-        self.states = [k.scratch(FLOAT32, _BLOCK_ROWS * (_LARGEST_STATE + width)) for _ in range(2)]
-        self.sums = k.scratch(FLOAT32, 4 * _BLOCK_ROWS * _LARGEST_STATE)
-        self.step = k.variable(0)
-        """The row of the histories that is being written."""
-
-    def recall(self, state: int, gates: range) -> None:
-        """Multiply a state by the recurrent weights of some gates."""
-        k, width, weights = self.k, self.k.target.panel_width, self.k.memory(self.description.weights)
-        first, count = self.panels * gates.start, self.panels * len(gates)
-        # One row alone would wait on its own sums, so it takes several panels at once.
-        together = select(self.rows.equals(1) & (count >= _PANELS_AT_ONCE), _PANELS_AT_ONCE, 1)
-        with k.loop(0, count, together) as turn:
-            # Every other step goes backwards, and so starts on the weights that are still in the cache.
-            offset = minimum(turn, count - together)
-            panel = first + select((self.step & 1).equals(0), offset, count - together - offset)
-            sums, matrix = self.sums + panel * self.rows * width, weights + panel * self.size * width
-            with k.when(together > 1):
-                k.call(_MultiplyRow(weights.element), sums, self.states[state], matrix, self.size)
-            with k.otherwise():
-                multiply_panel(sums, Rows(self.states[state], self.pitch), matrix, self.rows, self.size)
+        with self._claim(k, turn, tasks, each_stage) as (stage, task):
+            block, part = divmod(task, parts)
+            (step, within), first_row = divmod(stage - 1, len(stages)), block * height
+            first, last = panels * part // parts, panels * (part + 1) // parts
+            with k.loop(first, last) as number:
+                # Every other step goes backwards, and so starts on the weights that are still in the cache.
+                panel = select((step & 1).equals(0), number, first + last - 1 - number)
+                columns = _Columns(k, self, step, first_row, minimum(batch - first_row, height), panel)
+                with k.when(step < 0):
+                    _begin(columns)
+                for place, run in enumerate(stages):
+                    with k.when((step >= 0) & within.equals(place)):
+                        run(columns)
 
     @contextmanager
-    def elements(self) -> Iterator[_Place]:
-        with self.k.loop(0, self.rows) as row, self.k.blocks(0, self.size, self.k.target.lanes) as (column, count):
-            yield _Place(self, row, column, count if self.description.ragged else None)
+    def _claim(self, k: KernelCode, turn: Value, tasks: Value, each_stage: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over up to `turn` tasks that nobody else has. It gives each one's stage, and its number within that."""
+        claimed, finished = (self.progress.at(k) + word for word in (_Count.CLAIMED, _Count.FINISHED))
+        left = k.variable(turn)
+        with k.loop_while(lambda: left > 0):
+            task = claimed.atomic_load()
+            with k.when(task >= tasks):
+                k.give()
+            with k.when(claimed.atomic_replace(task, task + 1)):
+                (stage, number), spins = divmod(task, each_stage), k.variable(0)
+                with k.loop_while(lambda: finished.atomic_load() < stage * each_stage):
+                    relax(k, spins)
+                    spins += 1
+                yield stage, number
+                finished.atomic_add(1)
+                left += -1
 
 
 @dataclass(frozen=True, eq=False)
-class _Place:
-    """A vector of neighbouring elements in one row of the states."""
+class _Columns:
+    """One panel of the states, for some rows of the batch at one step. Step -1 gives the initial states."""
 
-    layer: _Layer
+    k: KernelCode
+    layer: Recurrence
+    step: Value
+    first_row: Value
+    rows: Value
+    panel: Value
+
+    def recall(self, gates: Sequence[int], state: Value | None = None) -> dict[int, Pointer]:
+        """The products of the hidden state, or of another row of the states, with the weights of some gates."""
+        k, layer, width = self.k, self.layer, self.k.target.panel_width
+        size, sums = k.size(layer.size), {gate: k.scratch(FLOAT32, _BLOCK_ROWS * width) for gate in gates}
+        start = layer.states.at(k, self.step & 1 if state is None else state, self.first_row)
+        left = Rows(start, k.stride(layer.states.strides[1]))
+        for gate, room in sums.items():
+            multiply_panel(room, left, layer.weights.at(k, self.panel, gate), self.rows, size)
+        return sums
+
+    @contextmanager
+    def each_row(self) -> Iterator[_Vector]:
+        column = self.panel * self.k.target.panel_width
+        count = minimum(self.k.size(self.layer.size) - column, self.k.target.panel_width) if self.layer.ragged else None
+        with self.k.loop(0, self.rows) as row:
+            yield _Vector(self.k, self.layer, self.step, row, self.first_row + row, column, count)
+
+
+@dataclass(frozen=True, eq=False)
+class _Vector:
+    """One row of `_Columns`."""
+
+    k: KernelCode
+    layer: Recurrence
+    step: Value
     row: Value
+    batch_row: Value
     column: Value
     count: Value | None
 
-    @property
-    def batch_row(self) -> Value:
-        return self.layer.first_row + self.row
-
-    def read(self, row: Pointer) -> Value:
-        return (row + self.column).load(self.layer.k.target.lanes, count=self.count)
+    def read(self, view: View, *position: Value) -> Value:
+        return (view.at(self.k, *position) + self.column).load(self.k.target.panel_width, count=self.count)
 
     def input(self, gate: int) -> Value:
-        layer = self.layer
-        return self.read(layer.description.projected.at(layer.k, layer.step - 1, self.batch_row, layer.size * gate))
+        return self.read(self.layer.projected, self.step, self.batch_row, self.k.size(self.layer.size) * gate)
 
-    def recalled(self, gate: int) -> Value:
-        layer, target = self.layer, self.layer.k.target
-        panel, within = divmod(self.column, target.panel_width)
-        place = ((layer.panels * gate + panel) * layer.rows + self.row) * target.panel_width + within
-        return (layer.sums + place).load(target.lanes)
+    def recalled(self, sums: Pointer) -> Value:
+        return (sums + self.row * self.k.target.panel_width).load(self.k.target.panel_width)
 
-    def gate(self, gate: int) -> Value:
-        return self.input(gate) + self.recalled(gate)
+    def gate(self, sums: dict[int, Pointer], gate: int) -> Value:
+        return self.input(gate) + self.recalled(sums[gate])
 
-    def bias(self) -> Value:
-        assert self.layer.description.bias
-        return self.read(self.layer.description.bias.at(self.layer.k))
+    def with_bias(self, sums: Pointer) -> Value:
+        assert self.layer.bias
+        return self.recalled(sums) + self.read(self.layer.bias)
 
     def state(self, number: int) -> Value:
-        return self._home(number).load(self.layer.k.target.lanes)
+        return self._home(number, self.step).load(self.k.target.panel_width)
 
     def set_state(self, number: int, value: Value) -> None:
-        layer = self.layer
-        self._home(number).store(value)
-        for history in layer.description.histories[number : number + 1]:
-            history.at(layer.k, layer.step, self.batch_row, self.column).store(value, count=self.count)
+        self._home(number, self.step + 1).store(value)
+        for history in self.layer.histories[:1] if number == _HIDDEN else self.layer.histories[1:]:
+            history.at(self.k, self.step + 1, self.batch_row, self.column).store(value, count=self.count)
 
-    def _home(self, number: int) -> Pointer:
-        return self.layer.states[number] + self.row * self.layer.pitch + self.column
-
-
-def _lstm(layer: _Layer) -> None:
-    layer.recall(0, range(4))
-    with layer.elements() as it:
-        entry, output, forget = (sigmoid(it.gate(gate)) for gate in range(3))
-        cell = multiply_add(forget, it.state(1), entry * tanh(it.gate(3)))
-        it.set_state(1, cell)
-        it.set_state(0, output * tanh(cell))
+    def _home(self, number: int, step: Value) -> Pointer:
+        return self.layer.states.at(self.k, step & 1 if number == _HIDDEN else number, self.batch_row, self.column)
 
 
-def _gru(layer: _Layer) -> None:
-    layer.recall(0, range(2))
-    with layer.elements() as it:
-        it.set_state(1, sigmoid(it.gate(1)) * it.state(0))
-    layer.recall(1, range(2, 3))
-    with layer.elements() as it:
-        _update(it, it.recalled(2) + it.bias())
+def _begin(columns: _Columns) -> None:
+    with columns.each_row() as it:
+        for number, initial in zip((_HIDDEN, _SIDE), columns.layer.initial, strict=False):
+            it.set_state(number, it.read(initial, it.batch_row))
 
 
-def _gru_reset_after(layer: _Layer) -> None:
-    layer.recall(0, range(3))
-    with layer.elements() as it:
-        _update(it, sigmoid(it.gate(1)) * (it.recalled(2) + it.bias()))
+def _lstm(columns: _Columns) -> None:
+    sums = columns.recall(range(4))
+    with columns.each_row() as it:
+        entry, output, forget = (sigmoid(it.gate(sums, gate)) for gate in range(3))
+        cell = multiply_add(forget, it.state(_SIDE), entry * tanh(it.gate(sums, 3)))
+        it.set_state(_SIDE, cell)
+        it.set_state(_HIDDEN, output * tanh(cell))
 
 
-def _update(it: _Place, recalled: Value) -> None:
-    update = sigmoid(it.gate(0))
-    it.set_state(0, multiply_add(update, it.state(0), (1 - update) * tanh(it.input(2) + recalled)))
+def _gru_reset(columns: _Columns) -> None:
+    sums = columns.recall([1])
+    with columns.each_row() as it:
+        it.set_state(_SIDE, sigmoid(it.gate(sums, 1)) * it.state(_HIDDEN))
 
 
-def _plain(activation: Callable[[Value], Value]) -> Callable[[_Layer], None]:
-    def step(layer: _Layer) -> None:
-        layer.recall(0, range(1))
-        with layer.elements() as it:
-            it.set_state(0, activation(it.gate(0)))
-
-    return step
+def _gru_update(columns: _Columns) -> None:
+    sums = columns.recall([0]) | columns.recall([2], columns.k.index(_SIDE))
+    with columns.each_row() as it:
+        _update(it, sums, it.with_bias(sums[2]))
 
 
-_CELLS = {
-    Cell.LSTM: _lstm,
-    Cell.GRU: _gru,
-    Cell.GRU_RESET_AFTER: _gru_reset_after,
-    Cell.TANH: _plain(tanh),
-    Cell.RELU: _plain(lambda x: maximum(x, 0)),
+def _gru_reset_after(columns: _Columns) -> None:
+    sums = columns.recall(range(3))
+    with columns.each_row() as it:
+        _update(it, sums, sigmoid(it.gate(sums, 1)) * it.with_bias(sums[2]))
+
+
+def _update(it: _Vector, sums: dict[int, Pointer], recalled: Value) -> None:
+    update = sigmoid(it.gate(sums, 0))
+    it.set_state(_HIDDEN, multiply_add(update, it.state(_HIDDEN), (1 - update) * tanh(it.input(2) + recalled)))
+
+
+def _plain(activation: Callable[[Value], Value]) -> Callable[[_Columns], None]:
+    def stage(columns: _Columns) -> None:
+        sums = columns.recall([0])
+        with columns.each_row() as it:
+            it.set_state(_HIDDEN, activation(it.gate(sums, 0)))
+
+    return stage
+
+
+_STAGES = {
+    Cell.LSTM: [_lstm],
+    Cell.GRU: [_gru_reset, _gru_update],
+    Cell.GRU_RESET_AFTER: [_gru_reset_after],
+    Cell.TANH: [_plain(tanh)],
+    Cell.RELU: [_plain(lambda x: maximum(x, 0))],
 }
-
-
-@dataclass(frozen=True)
-class _MultiplyRow:
-    """`(sums, row, panels, depth)`: one row times `_PANELS_AT_ONCE` panels that follow each other."""
-
-    element: Type
-
-    def emit(self, k: Code) -> None:
-        sums, row, panels, depth = k.parameters(4)
-        tiles, width = [Tile(k, 1) for _ in range(_PANELS_AT_ONCE)], k.target.panel_width
-        with k.loop(0, depth) as i:
-            for number, tile in enumerate(tiles):
-                tile.step([k.pointer(row, FLOAT32) + i], k.pointer(panels, self.element) + (depth * number + i) * width)
-        for number, tile in enumerate(tiles):
-            tile.store(k.pointer(sums, FLOAT32) + number * width)
+"""Of one step. Each needs all the columns of the one before."""
 
 
 def _cell(site: Site) -> Cell:
@@ -218,24 +263,27 @@ def _cell(site: Site) -> Cell:
     return Cell[str(site.attributes.get("activation", "lstm")).upper()]
 
 
-def _describe(site: Site) -> list[Recurrence]:
+def _describe(site: Site) -> list[Description]:
     projected, recurrence, *rest = site.operands
     matrix, states = recurrence.constant(), 2 if site.operator is op.lstm else 1
-    size = len(matrix)
-    return [
-        Recurrence(
-            _cell(site),
-            steps=Passed(projected.shape[0]),
-            batch=Passed(projected.shape[1]),
-            size=Passed(size),
-            ragged=size % site.target.lanes != 0,
-            projected=projected.view,
-            weights=site.packer.pack(matrix.reshape(size, -1, size).swapaxes(0, 1)),
-            initial=tuple(it.view for it in rest[:states]),
-            histories=tuple(map(site.output, range(states))),
-            bias=rest[1].view if site.operator is op.gru else None,
-        )
-    ]
+    (steps, batch, _), size, width = projected.shape, len(matrix), site.target.panel_width
+    by_gate = np.pad(matrix.reshape(size, -1, size), ((0, 0), (0, 0), (0, -size % width)))
+    layer = Recurrence(
+        _cell(site),
+        steps=Passed(steps),
+        batch=Passed(batch),
+        size=Passed(size),
+        ragged=size % width != 0,
+        projected=projected.view,
+        weights=passed_view(site.packer.view(by_gate.reshape(size, by_gate.shape[1], -1, width).transpose(2, 1, 0, 3))),
+        initial=tuple(it.view for it in rest[:states]),
+        histories=tuple(map(site.output, range(states))),
+        bias=rest[1].view if site.operator is op.gru else None,
+        # An odd number of panels in a row spreads the rows over the cache's sets.
+        states=site.workspace(FLOAT32, (3, batch, (-(-size // width) | 1) * width)),
+        progress=site.workspace(INT64, (int(_Count.WORDS),)),
+    )
+    return [_Reset(layer.progress), layer]
 
 
 def _objection(site: Site) -> str | None:
@@ -244,8 +292,7 @@ def _objection(site: Site) -> str | None:
         return "native recurrent layers work in float32"
     if not recurrence.is_constant:
         return "the recurrent weights are not constant"
-    fits = dims.at_most(1, recurrence.shape[0]) and dims.at_most(recurrence.shape[0], _LARGEST_STATE)
-    return None if fits else f"a native recurrent state has from 1 to {_LARGEST_STATE} elements"
+    return None if dims.at_most(1, recurrence.shape[0]) else "the state is empty"
 
 
 RECIPE = Recipe(_describe, _objection, is_anchor=False)
