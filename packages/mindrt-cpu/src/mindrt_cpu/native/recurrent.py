@@ -1,7 +1,7 @@
 """The steps of LSTM, GRU and plain recurrent layers.
 
-Chunks may run in any order, and steps may not. So a chunk is only a turn of work: it claims the next tasks from a shared
-count, and each task waits for the stage before its own. Whatever it waits for is under way on another thread.
+Chunks may run in any order, and steps may not. So a chunk is only a turn of work: it claims the next tasks from a
+shared count, and each task waits for the stage before its own. What it waits for is under way on another thread.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _LEAST_WORK = 25_000
 _TURN_WORK = 2_000_000
 """Those of a chunk: about half a millisecond's, since deadlines and Ctrl-C are seen between chunks."""
 _HIDDEN, _SIDE = 0, 2
-"""The rows of the states. Steps take turns at two for the hidden state; the third is an LSTM's cell, or a GRU's term."""
+"""Rows of the states. Steps take turns at two for the hidden state. The third is an LSTM's cell or a GRU's term."""
 
 
 class Cell(enum.Enum):
@@ -114,7 +114,7 @@ class Recurrence:
 
     @contextmanager
     def _claim(self, k: KernelCode, turn: Value, tasks: Value, each_stage: Value) -> Iterator[tuple[Value, Value]]:
-        """A loop over up to `turn` tasks that nobody else has. It gives each one's stage, and its number within that."""
+        """A loop over up to `turn` tasks that nobody else has. It gives each one's stage and its number in that."""
         claimed, finished = (self.progress.at(k) + word for word in (_Count.CLAIMED, _Count.FINISHED))
         left = k.variable(turn)
         with k.loop_while(lambda: left > 0):
