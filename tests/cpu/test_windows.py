@@ -253,6 +253,13 @@ def test_pools(pool, channels, window, strides, dilations, tiles):
     check_windows(layer, image(channels, len(window)), method="sliding", adjust=with_nans, tiles=tiles)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_the_greatest_of_bytes(dtype):
+    check_windows(
+        lambda x: op.max_pool(x, window=(2, 3), **geometry((2, 3), 1, 4)), image(19, 2, dtype), method="sliding"
+    )
+
+
 @pytest.mark.parametrize("tiles", TILES)
 def test_weights_of_any_size_that_come_at_run_time(tiles):
     def layer(x, kernel):

@@ -43,7 +43,7 @@ def _objection(site: Site) -> str | None:
     if site.operator is op.integer_convolution:
         if not (others[0].is_constant and others[2].is_constant):
             return "the integer weights are not constant"
-    elif source.dtype not in SUMMED_IN_FLOAT32:
+    elif source.dtype not in SUMMED_IN_FLOAT32 and not (site.operator is op.max_pool and source.dtype.itemsize == 1):
         return "native windows work in float32"
     if max(*strides, *dilations) > _LARGEST_STEP:
         return "the strides or dilations are too large for native code"

@@ -187,7 +187,8 @@ class Sliding:
         """A pixel that changes no total, with the channels of so many filters."""
         zero, lanes = self.image.zero, k.target.lanes
         padding = k.scratch(self.image.view.element, MOST_SHARED_CHANNELS + lanes)
-        neutral = zero.at(k).load() if zero else k.constant(self.combine.identity, FLOAT32)
+        least = k.constant(max(self.combine.identity, padding.element.limits[0]), padding.element.computed)
+        neutral = zero.at(k).load() if zero else least
         with k.loop(0, self.lanes.first_channel(filters), lanes) as i:
             (padding + i).store(neutral.broadcast(lanes))
         return padding
@@ -222,7 +223,7 @@ class Sliding:
             # Each input is loaded once, and goes to every total whose window holds it.
             for place, uses in sweep.uses().items():
                 value = lanes.load(k.pointer(addresses[place], self.image.view.element) + offset + channel)
-                value = value if zero is None else value.to(FLOAT32) - zero
+                value = value.to(FLOAT32) if zero is None else value.to(FLOAT32) - zero
                 for result, tap in uses:
                     totals[result].set(self.combine.add(totals[result].get(), value, weights[tap]))
         return totals
@@ -236,7 +237,7 @@ class Sliding:
 
     def _result(self, total: Value) -> Value:
         total = total.folded(Value.__add__) if self.lanes.summed else total
-        return total.to(INT32) if self.image.zero else total
+        return total.to(INT32 if self.image.zero else self.image.view.element.computed)
 
 
 def _loop(k: KernelCode, stop: int, step: int) -> AbstractContextManager[Index]:
