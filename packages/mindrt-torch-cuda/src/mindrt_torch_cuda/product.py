@@ -60,10 +60,9 @@ def product_step(queue: Queue, node: Node, nests: Sequence[LoopNest]) -> Product
         operands.append(bias)
     if not all(dims.at_most(0, stride) for operand in operands for stride in operand.view.strides):
         return Declined("Torch has no negative strides")
-    step = ProductStep(queue, node, operands)
     if len(nest.extents) == 2 and not operands[1].view.symbols and dims.symbols_of([operands[0].view.strides]):
         return Declined("a copy of the rows lets one CUDA graph serve many shapes")
-    return step
+    return ProductStep(queue, node, operands)
 
 
 def _is_dense(extents: Sequence[Dim], access: loops.Access) -> bool:
@@ -72,11 +71,10 @@ def _is_dense(extents: Sequence[Dim], access: loops.Access) -> bool:
 
 
 def _bias(nest: LoopNest) -> loops.Window | None:
-    match nest.steps:
-        case (loops.AnchorResult(), loops.Load() as row, loops.Compute(operator=op.add, operands=(0, 1) | (1, 0))) | (
-            loops.Load() as row,
-            loops.AnchorResult(),
-            loops.Compute(operator=op.add, operands=(0, 1) | (1, 0)),
-        ) if row.access.strides == (0, 1) and not row.access.indirect and row.dtype in dtypes.FLOATS:
-            return loops.Window(row.dtype, row.input, View(nest.extents[1:], (1,), row.access.offset))
-    return None
+    """The row that the nest adds to the product, if that is all it does."""
+    *terms, last = nest.steps
+    row = next((step for step in terms if isinstance(step, loops.Load)), None)
+    adds = len(terms) == 2 and isinstance(last, loops.Compute) and last.operator is op.add
+    if row is None or not adds or row.access.strides != (0, 1) or row.dtype not in dtypes.FLOATS:
+        return None
+    return loops.Window(row.dtype, row.input, View(nest.extents[1:], (1,), row.access.offset))

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from mindrt.backend import (
-    DEFAULT_LAYOUT,
     Arrays,
     Kernel,
     Launch,
@@ -92,12 +91,14 @@ class ReplayedSequence(Kernel):
         for node, _ in recording.steps:
             read, written = layouts_of(node)
             self._layouts.update(zip((*node.inputs, *node.outputs), (*read, *written), strict=True))
+        fixed = [value for value in self._inputs if dims.is_static(value.shape)]
+        self._fixed = {value: Buffer.of(value.type, self._layouts[value], Sizes()) for value in fixed}
         self._symbols = tuple(dims.symbols_of(node for node, _ in recording.steps))
         self._token = object()
         self._fits: dict[Key, bool] = {}
         """The keys that have come up, and whether there may be memory enough to capture them."""
         self._resident: dict[int, Place | None] = {
-            index: None for index, value in enumerate(self._inputs) if dims.is_static(value.shape)
+            index: None for index, value in enumerate(self._inputs) if value in self._fixed
         }
         """The inputs that have never moved, such as a module's live weights, and where they lie."""
         self._obstacle = ""
@@ -132,7 +133,7 @@ class ReplayedSequence(Kernel):
         return rounded if all(sizes[limit] <= rounded[limit] for limit in self._sequence.limits) else sizes
 
     def _buffers(self, values: Sequence[Value], sizes: Sizes) -> list[Buffer]:
-        return [Buffer.of(value.type, self._layouts.get(value, DEFAULT_LAYOUT), sizes) for value in values]
+        return [self._fixed.get(value) or Buffer.of(value.type, self._layouts[value], sizes) for value in values]
 
     def _launch(
         self,
@@ -181,7 +182,8 @@ class ReplayedSequence(Kernel):
             table = queue.upload(plan.table)
 
             def work() -> tuple[Sequence[Tensor], Tensor]:
-                evidence = queue.no_words.new_zeros(len(self._sequence.guards))
+                # At least one word, since Torch warns of a graph with no kernel in it, as one of views alone would be.
+                evidence = queue.no_words.new_zeros(max(len(self._sequence.guards), 1))
                 return call([copied.get(index, given) for index, given in enumerate(inputs)], table, evidence), evidence
 
             # Libraries make their handles and plans on first use, which they cannot do within a capture.
