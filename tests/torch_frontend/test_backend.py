@@ -97,6 +97,7 @@ class Counter(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        self.scale.mul_(2)
         self.total.add_(x.sum(0))
         return self.total * self.scale / self.calls
 
@@ -289,6 +290,16 @@ def test_on_torchs_own_kernels():
     pytest.importorskip("mindrt_torch_cuda")
     module = nn.Sequential(perceptron(), Special())
     agrees(module, torch.randn(6, 4).t(), device="torch-cpu", device_options={}, fallback=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_device_follows_the_tensors(freeze):
+    calls = [torch.randn(6, rows, device="cuda").t() for rows in (4, 9)]
+    record = agrees(
+        nn.Sequential(perceptron(), Special()).cuda(), *calls, freeze=freeze, device_options={}, fallback=True
+    )
+    assert "on cuda" in record.explain()
 
 
 class Special(nn.Module):

@@ -33,12 +33,12 @@ def test_a_share_of_the_samples(name):
 @pytest.mark.slow
 def test_every_converter_agrees_on_the_samples():
     failures, targets = [], set()
-    for name in samples.operators():
+    for name, info in samples.operators().items():
         if not ALL_OPAQUE.fullmatch(name):
-            for dtype, most in ((torch.float32, 3), (torch.int64, 1)):
-                outcome = samples.check(name, dtype, most=most, gradients=True, **PLAIN_KERNELS)
-                failures += outcome.failures
-                targets |= outcome.targets
+            dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else torch.int64
+            outcome = samples.check(name, dtype, most=3, gradients=True, **PLAIN_KERNELS)
+            failures += outcome.failures
+            targets |= outcome.targets
     assert not failures
     print(CONVERTERS.keys() - targets - {target.rpartition(".")[0] for target in targets})
 

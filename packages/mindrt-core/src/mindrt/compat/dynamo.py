@@ -172,7 +172,7 @@ class _Part:
                 raise
             logger.warning("a whole graph runs in Torch: %s", error)
             self.opaque = [f"the whole graph: {error}"]
-        self._boundary, source.frozen = source.boundary, {}
+        self._boundary = source.boundary
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
         if self.model is None:

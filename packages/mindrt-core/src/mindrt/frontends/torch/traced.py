@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 import sympy
@@ -90,7 +91,8 @@ class TracedSource:
 
     def __init__(self, module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> None:
         self._module = module
-        self.frozen = frozen
+        # A Model keeps its source, and must not keep the weights alive through it.
+        self._frozen = WeakValueDictionary(frozen)
         self.boundary = Boundary()
         self.opaque: Mapping[Origin, str] = {}
 
@@ -98,7 +100,7 @@ class TracedSource:
         importer = Importer(context.options)
         with Builder(context.folder) as builder, at(Origin("the graph's arguments and results")):
             crossing = _Crossing(self._module.graph, importer, builder)
-            returned = importer.run(self._module.graph, crossing.declare_inputs(self.frozen))
+            returned = importer.run(self._module.graph, crossing.declare_inputs(self._frozen))
             outputs = crossing.declare_outputs(returned)
         importer.report()
         self.boundary, self.opaque = crossing.boundary, importer.opaque
