@@ -247,7 +247,7 @@ def _plain(activation: Callable[[Value], Value]) -> Callable[[_Columns], None]:
     return stage
 
 
-_STAGES = {
+_STAGES: dict[Cell, list[Callable[[_Columns], None]]] = {
     Cell.LSTM: [_lstm],
     Cell.GRU: [_gru_reset, _gru_update],
     Cell.GRU_RESET_AFTER: [_gru_reset_after],

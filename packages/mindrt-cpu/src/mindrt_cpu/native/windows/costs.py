@@ -1,5 +1,6 @@
-"""Whether a convolution goes by Winograd's method, and in which tiles. Weights are transformed at load, so this is
-decided once, on a guess at the sizes that are not known yet.
+"""Which method a dense convolution takes, and in which tiles.
+
+Weights are transformed at load, so this is decided once, on a guess at the sizes that are not known yet.
 """
 
 from __future__ import annotations
@@ -57,6 +58,8 @@ def is_shallow(depth: Dim, batch: Dim, counts: Shape) -> bool:
 
 def _candidates(window: Sequence[int]) -> Iterator[tuple[int, tuple[Tiling, ...]]]:
     """Rounding errors multiply across axes, so the limit on a tile's points is also one on those errors."""
+    if min(POINT_COUNTS) ** sum(taps > 1 for taps in window) > MOST_POINTS:
+        return
     choices = [
         [Tiling(1, 1)] if taps == 1 else [Tiling(points + 1 - taps, taps) for points in POINT_COUNTS if points > taps]
         for taps in window

@@ -65,11 +65,8 @@ def _sliding(problem: Problem) -> Sliding | None:
         return None
     weights = problem.weights
     if isinstance(weights, np.ndarray):
-        if (
-            problem.source.zero
-            and np.abs(weights).reshape(weights.shape[0] * weights.shape[1], -1).sum(1).max() * 255 >= 2**24
-        ):
-            return None  # float32 would round these sums of integers
+        if problem.source.zero and not _sums_fit_float32(weights):
+            return None
         weights = _by_tap(weights, lanes)
     elif weights and not (weights := _live_by_tap(problem, weights)):
         return None
@@ -79,31 +76,37 @@ def _sliding(problem: Problem) -> Sliding | None:
     return Sliding(problem.image(), filters, sweep, lanes, combine, weights, problem.outlet().epilogue)
 
 
+def _sums_fit_float32(weights: Array) -> bool:
+    """Whether every sum of these integers' products with bytes is exact."""
+    return bool(np.abs(weights).sum(tuple(range(2, weights.ndim))).max() * 255 < 2**24)
+
+
 def _lanes(problem: Problem) -> Lanes | None:
     """None where the groups are better served by a matrix product."""
-    source, vector, total = problem.source, problem.site.target.lanes, problem.filters * problem.groups
+    source, weights, vector = problem.source, problem.weights, problem.site.target.lanes
     # Two vectors use all of each cache line at once, if the registers allow.
     widths = [2 * vector, vector] if dims.at_most(source.axes[-1].window, 3) else [vector]
+    total = problem.filters * problem.groups
     widths = [it for it in widths if source.has_adjacent_channels and dims.at_most(it, total)]
-    channels, filters = (1, 1) if problem.weights is None else (source.channels, problem.filters)
-    if channels == filters == 1:
+    if weights is None or source.channels == problem.filters == 1:
         return Lanes(max(widths, default=1))
-    if not (isinstance(problem.weights, np.ndarray) and source.has_adjacent_channels):
+    if isinstance(weights, View) or not source.has_adjacent_channels:
         return None
-    _, filters, channels, *window = problem.weights.shape
-    if not 0 < channels * problem.groups <= sliding.MOST_SHARED_CHANNELS:
+
+    groups, filters, channels, *window = weights.shape
+    if not 0 < groups * channels <= sliding.MOST_SHARED_CHANNELS:
         return None
     if filters <= _FEW_FILTERS and channels % vector == 0:
         return Lanes(vector, channels, filters, summed=True)
-    if problem.groups == 1:
-        most = _NARROW_STEM if widths and math.prod(window) > 1 else _FEW_FILTERS
-        is_narrow = channels <= _FEW_CHANNELS and filters <= most
-        return Lanes(max(widths, default=1), channels, filters) if is_narrow else None
-    if max(channels, filters) > _SMALL_GROUP:
-        return None
-    fitting = (it for it in widths if filters % it == 0 or (it % filters == 0 and (it == vector or channels == 1)))
-    width = next(fitting, 1)
-    return Lanes(width, channels, filters) if width > 1 or filters <= _FEW_FILTERS else None
+    if groups == 1:
+        is_small = channels <= _FEW_CHANNELS and filters <= (_NARROW_STEM if math.prod(window) > 1 else _FEW_FILTERS)
+    else:
+        is_small = max(channels, filters) <= _SMALL_GROUP
+        # A vector that spans groups gathers their inputs, which two vectors would do too slowly.
+        widths = [it for it in widths if filters % it == 0 or (it % filters == 0 and (it == vector or channels == 1))]
+    if is_small and (widths or filters <= _FEW_FILTERS):
+        return Lanes(max(widths, default=1), channels, filters)
+    return None
 
 
 def _by_tap(weights: Array, lanes: Lanes) -> View:
@@ -149,9 +152,8 @@ def _direct(problem: Problem) -> DirectConvolution:
     if isinstance(weights, View):
         matrices, shallow = passed_view(weights), False
     else:
-        matrices = problem.site.packer.pack(
-            np.moveaxis(weights, (1, 2), (-1, -2)).reshape(problem.groups, cast("int", depth), weights.shape[1])
-        )
+        by_tap = np.moveaxis(weights, (1, 2), (-1, -2))
+        matrices = problem.site.packer.pack(by_tap.reshape(len(by_tap), weights[0, 0].size, by_tap.shape[-1]))
     groups, filters = Passed(problem.groups), Passed(problem.filters)
     return DirectConvolution(problem.image(), groups, filters, matrices, _patches(problem), shallow, outlet)
 

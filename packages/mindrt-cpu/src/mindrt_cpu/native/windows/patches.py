@@ -17,6 +17,7 @@ from mindrt_cpu.native.codegen import (
     Type,
     Value,
     ceil_divide,
+    clamp,
     maximum,
     minimum,
     select,
@@ -86,7 +87,8 @@ class _CopyPatches:
                 with k.loop(0, size, k.target.lanes) as i:
                     (patch + place + i).store(k.constant(0, copied.times(k.target.lanes)))
                 *outer, last = map(operator.add, corner, tap)
-                first = last * channels + skipped
+                # Clamped, since a position far out in the padding could overflow.
+                first = clamp(last, -spans[-1].window, spans[-1].size) * channels + skipped
                 low, high = maximum(-first, 0), minimum(spans[-1].size * channels - first, size)
                 held = select(_all_held(spans, outer), high - low, 0) if outer else high - low
                 self._copy(patch + place + low, window + offset + low * channel_step, channel_step, held, zero)

@@ -205,7 +205,8 @@ def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target)
         padded = np.zeros((-(-len(group) // width) * width, channels, matrix.shape[1]))
         padded[: len(group)] = group.reshape(len(group), channels, -1)
         by_tap = padded.reshape(-1, width, channels, matrix.shape[1]).transpose(3, 0, 2, 1)
-        panels = (matrix @ by_tap.reshape(len(by_tap), -1)).ravel()
+        # Not a product, which would wake the threads of NumPy's BLAS.
+        panels = np.einsum("pt,tw->pw", matrix, by_tap.reshape(len(by_tap), -1)).ravel()
         packed[first * channels * len(matrix) :][: panels.size] = panels
     return Held(packed, FLOAT32)
 
@@ -274,11 +275,8 @@ class _FromPoints:
         target, source, step, columns = k.parameters(4)
         lanes, width = k.target.lanes, k.target.panel_width
         with k.loop(0, columns, lanes) as column:
-            products = (
-                k.pointer(source, FLOAT32)
-                + (column & -width) // width * _points(self.tilings) * step
-                + (column & (width - 1))
-            )
+            panel, within = divmod(column, width)
+            products = k.pointer(source, FLOAT32) + panel * _points(self.tilings) * step + within
             results = k.pointer(target, FLOAT32) + column
             _transform(
                 k,
