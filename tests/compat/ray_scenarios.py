@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 import ray
 from tokenizers import Tokenizer
@@ -60,6 +61,11 @@ def data(model_file, _):
     for result in results:
         expected = model.run(feeds[result["row"]])["last_hidden_state"][0]
         np.testing.assert_allclose(result["last_hidden_state"], expected, rtol=0, atol=1e-5)
+
+    # With every default, and a model that Ray ships as bytes.
+    text = '<ir_version: 9, opset_import: ["": 18]> g (int32[n] id) => (int32[n] y) { y = Neg(id) }'
+    negated = mindrt.compat.ray.predict(ray.data.range(500), onnx.parser.parse_model(text).SerializeToString())
+    assert sorted((row["id"], row["y"]) for row in negated.take_all()) == [(row, -row) for row in range(500)]
 
 
 def serve(model_file, tokenizer_file):
