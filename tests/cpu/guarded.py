@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 import mindrt
 from mindrt.backend import Builder, DeviceFactory, Symbol, ValueType, dtypes, hookimpl
 from mindrt_cpu.native.device import NativeDevice
+from mindrt_cpu.native.target import TARGETS
 
+WIDTHS = [name for name, target in TARGETS.items() if not target.dot_dtype]
+"""The targets that differ in their vectors and tiles."""
 SIZES = (0, 1, 2, 3, 5, 7, 8, 13, 16, 17, 31, 33, 75)
 TOLERANCES = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2, dtypes.FLOAT32: 2e-5, dtypes.FLOAT64: 1e-12}
 FILLER = 0xFF

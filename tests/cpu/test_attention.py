@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from mindrt import operators as op
-from mindrt_cpu.native.target import TARGETS
-from tests.cpu.guarded import check, load_both
+from tests.cpu.guarded import WIDTHS, check, load_both
 
 SIZES = {"b": (0, 1, 2), "q": (0, 1, 2, 5, 17, 40), "k": (0, 1, 7, 133, 530)}
 
@@ -14,7 +13,7 @@ def operands(dtype="float32", heads=2, key_heads=2, size=16, value_size=16):
     return f"{dtype}[b, {heads}, q, {size}]", *(f"{dtype}[b, {key_heads}, k, {it}]" for it in (size, value_size))
 
 
-@pytest.mark.parametrize("tiles", TARGETS)
+@pytest.mark.parametrize("tiles", WIDTHS)
 def test_causal_grouped_heads_of_odd_sizes(tiles):
     def causal(query, key, value):
         return op.attention(query, key, value, scale=0.3, causal_offset=key.shape[2] - query.shape[2])

@@ -8,8 +8,7 @@ from mindrt import operators as op
 from mindrt.errors import OperandError
 from mindrt.ir import dtypes
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, FIXED_POWERS, REDUCTIONS
-from mindrt_cpu.native.target import TARGETS
-from tests.cpu.guarded import assert_same, check, compare, graph_of, load_both, load_guarded
+from tests.cpu.guarded import WIDTHS, assert_same, check, compare, graph_of, load_both, load_guarded
 
 COMMON = ("float32", "int64", "bool")
 DTYPES = [
@@ -132,7 +131,7 @@ def test_a_long_sum_keeps_its_accuracy():
     np.testing.assert_allclose(total, 300_000, rtol=1e-6)
 
 
-@pytest.mark.parametrize("tiles", TARGETS)
+@pytest.mark.parametrize("tiles", WIDTHS)
 def test_rows_that_are_swept_several_times(tiles):
     def normalised(x, y, scale):
         both = op.add(x, y)

@@ -5,12 +5,15 @@ import pytest
 
 from mindrt import operators as op
 from mindrt.ir import constant, dtypes
+from mindrt_cpu.native import jit
+from mindrt_cpu.native.codegen import dots
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.target import TARGETS, host_target
-from tests.cpu.guarded import check, draw
+from tests.cpu.guarded import WIDTHS, check, compare, draw, load_both
 
-OTHER_TILES = [name for name in TARGETS if name != host_target().name]
+DOTTING = [name for name in TARGETS if name not in WIDTHS]
+OTHER_TILES = [name for name in WIDTHS if name != host_target().name]
 TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILES)]
 DEEP = {"k": (0, 1, 3, 8, 33, 769, 1601), "n": (0, 1, 5, 16, 33, 401), "b": (0, 1, 3)}
 
@@ -19,7 +22,7 @@ def weights(dtype, *shape):
     return draw(np.random.default_rng(1), np.dtype(dtype), shape)
 
 
-@pytest.mark.parametrize("tiles", TARGETS)
+@pytest.mark.parametrize("tiles", WIDTHS)
 def test_packed_weights_with_an_epilogue(tiles):
     def layer(x, residual):
         return op.add(op.gelu(op.add(op.matmul(x, weights("float32", 801, 37)), weights("float32", 37))), residual)
@@ -47,6 +50,13 @@ def test_layers_that_share_weights_share_their_panels(monkeypatch):
         return op.matmul(op.tanh(op.matmul(x, shared)), shared)
 
     check(twice, "float32[m, 40]", examples=3)
+    assert packed == [1]
+
+
+def test_weights_are_packed_where_the_batch_cannot_be_folded_into_the_rows(monkeypatch):
+    packed = []
+    monkeypatch.setattr(Packer, "pack", lambda *arguments, pack=Packer.pack: packed.append(1) or pack(*arguments))
+    check(lambda x, y: op.add(op.matmul(x, weights("float32", 40, 24)), y), "float32[b, m, 40]", "float32[m, 24]")
     assert packed == [1]
 
 
@@ -91,6 +101,45 @@ def test_packed_bytes_never_saturate(left, right, zeros, tiles):
         return sums, op.multiply(op.cast(sums, dtypes.FLOAT32), 0.5)
 
     check(product, f"{left}[b, m, 1601]", f"{left}[]", sizes=DEEP, adjust=extreme, tiles=tiles, examples=12)
+
+
+@pytest.mark.parametrize("tiles", [pytest.param(it, marks=[pytest.mark.slow] * (it != "avx2-vnni")) for it in DOTTING])
+@pytest.mark.parametrize(
+    ("left", "left_zeros", "right", "right_zeros", "depth"),
+    [
+        ("uint8", "[]", "int8", np.int8(0), 3200),
+        ("uint8", "[b, m, 1]", "uint8", weights("uint8", 37), 3075),
+        ("int8", "[m, 1]", "int8", np.int8(-128), 68),
+        ("int8", "[]", "uint8", np.uint8(128), 1),
+    ],
+)
+def test_four_bytes_at_a_time(left, left_zeros, right, right_zeros, depth, tiles):
+    matrix = weights(right, depth, 37)
+    matrix[:, :2] = np.iinfo(right).min, np.iinfo(right).max
+
+    def extreme(x, zero):
+        x[:, :1], x[:, 1:2] = np.iinfo(left).max, np.iinfo(left).min
+        return x, zero
+
+    check(
+        lambda x, zero: op.integer_matmul(x, matrix, zero, right_zeros),
+        f"{left}[b, m, {depth}]",
+        f"{left}{left_zeros}",
+        sizes=DEEP,
+        adjust=extreme,
+        tiles=tiles,
+        kernel="four bytes",
+    )
+
+
+def test_bytes_go_in_pairs_if_the_dot_product_does_not_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINDRT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_loaded", type(jit._loaded)())
+    monkeypatch.setitem(dots._BYTE_DOTS, ("uint8", 8), (host_target().features[0], "not.declared"))
+    matrix, zeros = weights("int8", 40, 9), (np.uint8(3), np.int8(0))
+    _, native, plain = load_both(lambda x: op.integer_matmul(x, matrix, *zeros), "uint8[m, 40]", tiles="avx2-vnni")
+    assert "native integer_matmul" in native.explain() and "four bytes" not in native.explain()
+    compare(native, plain, [weights("uint8", 5, 40)])
 
 
 def test_live_bytes_with_a_zero_for_each_row_and_column():

@@ -16,6 +16,9 @@ from tests.cpu.guarded import graph_of, load_guarded
 from tests.cpu.test_windows import geometry
 
 INSTRUCTIONS = {
+    "avx512-vnni": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm"),
+    "avx2-vnni": (r"vfmadd\d+ps.*ymm", r"vpdpbusd.*ymm"),
+    "neon-dot": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s"),
     "avx512": (r"vfmadd\d+ps.*zmm", r"vpmaddwd.*zmm"),
     "avx2": (r"vfmadd\d+ps.*ymm", r"vpmaddwd.*ymm"),
     "neon": (r"fmla\s+v\d+\.4s", r"smull|smlal"),
@@ -53,7 +56,7 @@ def windows(image, small):
     )
 
 
-@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.slow] * (it != "neon")) for it in TARGETS])
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.slow] * (it != "neon-dot")) for it in TARGETS])
 def test_kernels_compile_for(name, monkeypatch):
     target, descriptions, routines = TARGETS[name], [], [Share(), Work()]
     monkeypatch.setattr(

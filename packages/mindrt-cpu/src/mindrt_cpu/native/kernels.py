@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -28,6 +28,7 @@ from mindrt.backend import (
 )
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.loops.nests import describe_loops
+from mindrt_cpu.native.loops.scatter import Scatter
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.program import Buffer, Description, Held, Program, Role, compile_program
 from mindrt_cpu.native.recipes import RECIPES
@@ -37,13 +38,13 @@ from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault, machinery
 
 @dataclass(frozen=True)
 class _Part:
-    """One program of a kernel, and the nest whose checks it makes."""
+    """One program of a kernel, and the steps by whose numbers it names a check that fails."""
 
     program: Program
-    nest: LoopNest | None
+    steps: Sequence[loops.Step]
 
     def error(self, fault: TapeFault, sizes: Sizes) -> KernelError:
-        check = self.nest.steps[fault.site] if self.nest else None
+        check = self.steps[fault.site]
         assert isinstance(check, loops.CheckedIndex)
         return KernelError.bad_index(fault.value, sizes[check.size], check.origins)
 
@@ -96,19 +97,20 @@ class NativeKernel(_TapeKernel):
         frame, self._frame = self._frame, None
         assert frame, "a kernel is prepared once"
         described = list(self._describe(frame))
-        self.parts = [_Part(compile_program(it, self._compiler), nest) for it, nest in described]
+        self.parts = [_Part(compile_program(it, self._compiler), steps) for it, steps in described]
         self.note = "; ".join(dict.fromkeys(it.note for it, _ in described if hasattr(it, "note")))
         self.workspaces = tuple(frame.workspaces)
         machinery(self._compiler)  # now, since `resize` must not compile
 
-    def _describe(self, frame: Frame) -> Iterator[tuple[Description, LoopNest | None]]:
+    def _describe(self, frame: Frame) -> Iterator[tuple[Description, Sequence[loops.Step]]]:
         if not self._nests:
-            yield from ((it, None) for it in RECIPES[frame.node.operator].describe(Site(frame)))
+            for it in RECIPES[frame.node.operator].describe(Site(frame)):
+                yield it, [replace(it.check, origins=frame.node.origins)] if isinstance(it, Scatter) else []
         for nest in self._nests:
             if nest.anchor:
-                yield from ((it, nest) for it in RECIPES[nest.anchor.operator].describe(Site(frame, nest)))
+                yield from ((it, nest.steps) for it in RECIPES[nest.anchor.operator].describe(Site(frame, nest)))
             else:
-                yield describe_loops(frame.body(nest)), nest
+                yield describe_loops(frame.body(nest)), nest.steps
 
     @cached_property
     def tape(self) -> Tape:  # type: ignore[override]  # most kernels are recorded, and never need one of their own

@@ -57,6 +57,12 @@ class Operand:
     def broadcast_to(self, shape: Shape) -> Operand:
         return Operand(self._frame, replace(self._window, view=self._window.view.broadcast_to(shape)))
 
+    def without_repeats(self) -> Operand:
+        """The same matrices, with size 1 for each batch axis that only repeats them. A constant then has no symbols."""
+        batch = (1 if stride == 0 else size for size, stride in zip(self.shape[:-2], self.strides, strict=False))
+        view = replace(self._window.view, shape=(*batch, *self.shape[-2:]))
+        return Operand(self._frame, replace(self._window, view=view))
+
     @cached_property
     def view(self) -> View:
         return View(self._frame.input(self._window.input), self._window.view.offset, self.strides)
@@ -111,6 +117,11 @@ class Site:
         """An output of a whole node."""
         strides = self._frame.output_layouts[index].strides(self._frame.node.outputs[index].shape)
         return View(self._frame.outputs[index], 0, strides)
+
+    def not_row_major(self) -> str | None:
+        """The objection of a kernel that takes a whole node's tensors as flat arrays."""
+        layouts = (*self._frame.input_layouts, *self._frame.output_layouts)
+        return "native code needs the default layout" if any(layout.order for layout in layouts) else None
 
     def workspace(self, element: Type, shape: Shape) -> View:
         """Room that all the kernel's descriptions share for the length of a launch."""

@@ -21,6 +21,8 @@ class Target:
     triple: str
     processor: str
     features: tuple[str, ...]
+    dot_dtype: str | None = None
+    """If one instruction sums four products with int8, the dtype of their other factors."""
 
     @property
     def panel_width(self) -> int:
@@ -38,13 +40,18 @@ class Target:
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = ("+avx2", "+fma", "+f16c")
+_AVX512 = (*_AVX2, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl")
+_ARM = "aarch64-unknown-linux-gnu"
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", 16, 8, 2, _X86, "x86-64-v4", (*_AVX2, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl")),
+        Target("avx512-vnni", 16, 8, 2, _X86, "x86-64-v4", (*_AVX512, "+avx512vnni"), "uint8"),
+        Target("avx512", 16, 8, 2, _X86, "x86-64-v4", _AVX512),
+        Target("avx2-vnni", 8, 6, 2, _X86, "x86-64-v3", (*_AVX2, "+avxvnni"), "uint8"),
         Target("avx2", 8, 6, 2, _X86, "x86-64-v3", _AVX2),
-        Target("neon", 4, 6, 4, "aarch64-unknown-linux-gnu", "generic", ("+neon",)),
+        Target("neon-dot", 4, 6, 4, _ARM, "generic", ("+neon", "+dotprod"), "int8"),
+        Target("neon", 4, 6, 4, _ARM, "generic", ("+neon",)),
         Target("baseline", 4, 4, 2, _X86, "x86-64", ()),
     )
 }
@@ -60,6 +67,7 @@ def host_target(name: str | None = None) -> Target:
     features = tuple(llvm.get_host_cpu_features().flatten().split(","))
     triple = llvm.get_process_triple()
     if name is None:
-        on_arm = replace(TARGETS["baseline"], triple=triple).is_arm
-        name = "neon" if on_arm else next(key for key, it in TARGETS.items() if set(it.features) <= set(features))
+        # Every 64-bit Arm has NEON, but not every system lists it.
+        present = {*features, *["+neon"] * replace(TARGETS["baseline"], triple=triple).is_arm}
+        name = next(key for key, it in TARGETS.items() if present.issuperset(it.features))
     return replace(TARGETS[name], triple=triple, processor=llvm.get_host_cpu_name(), features=features)

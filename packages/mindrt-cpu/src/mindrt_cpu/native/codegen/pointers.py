@@ -97,7 +97,7 @@ class Pointer:
 
     @property
     def _can_mask(self) -> bool:
-        return self.element.bits >= 32 and "+avx2" in self.code.target.features
+        return ("+avx2" if self.element.bits >= 32 else "+avx512bw") in self.code.target.features
 
     def _is_dense(self, lanes: int, stride: Index, count: Value | None) -> Value:
         adjacent = self.code.index(stride).equals(1)

@@ -1,6 +1,6 @@
 """Everything that multiplies matrices.
 
 From the inside out: `tile` sums in registers, `blocks` keeps its operands in the cache, and `product` is the kernel.
-`floats`, `integers` and `few_bits` supply the operands, through `packing` at load or `panels` at run time. Where there
-are too few rows for a tile, `rowwise` takes its place. Attention is two products with a softmax between them.
+`floats`, `integers`, `byte_dots` and `few_bits` supply the operands, through `packing` at load or `panels` at run time.
+Where there are too few rows for a tile, `rowwise` takes its place. Attention is two products with a softmax in between.
 """

@@ -111,7 +111,7 @@ def _turned(site: Site) -> ThinProduct:
 
 
 def _describe(site: Site) -> list[Description]:
-    left, right = site.operands
+    left, right = site.operands[0], site.operands[1].without_repeats()
     depth = left.shape[-1]
     is_slim = dims.at_most(site.shape[-1], 2) and dims.typical(depth) >= 32 and left.strides[-1] == 1
     if is_slim and has_whole_rows(right.dtype, right.strides[-2], depth):

@@ -9,11 +9,12 @@ import numpy as np
 
 from mindrt.backend import Dim, dims
 from mindrt_cpu.native.codegen import INT16, INT32, Pointer, Value, minimum
+from mindrt_cpu.native.products import byte_dots
 from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, BLOCK_ROWS, Block, Panels
 from mindrt_cpu.native.products.product import STAGED_PITCH, Packed, Product, Reading, Right
 from mindrt_cpu.native.products.tile import Rows
-from mindrt_cpu.native.program import KernelCode, View
-from mindrt_cpu.native.site import Operand, Recipe, Site
+from mindrt_cpu.native.program import Description, KernelCode, View
+from mindrt_cpu.native.site import Recipe, Site
 
 
 @dataclass(frozen=True)
@@ -79,17 +80,19 @@ class _CopiedPairs:
         return None
 
 
-def _right(site: Site, matrices: Operand, zeros: Operand) -> Right:
-    if matrices.is_constant and zeros.is_constant:
-        return Packed(site.packer.view(np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16)))
-    return _CentredColumns(matrices.view, zeros.view, matrices.shape[-2])
-
-
-def _describe(site: Site) -> list[Product]:
+def _describe(site: Site) -> list[Description]:
     *batch, rows, columns = site.shape
     depth = site.operands[0].shape[-1]
     left, left_zeros = (it.broadcast_to((*batch, rows, depth)) for it in site.operands[::2])
-    right = _right(site, *(it.broadcast_to((*batch, depth, columns)) for it in site.operands[1::2]))
+    matrices, zeros = (it.broadcast_to((*batch, depth, columns)).without_repeats() for it in site.operands[1::2])
+    right: Right
+    if matrices.is_constant and zeros.is_constant:
+        weights = np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16)
+        if all(size == 1 for size in weights.shape[:-2]) and byte_dots.is_available(site.packer.compiler):
+            return [byte_dots.describe(site, left, left_zeros, weights.reshape(weights.shape[-2:]))]
+        right = Packed(site.packer.view(weights))
+    else:
+        right = _CentredColumns(matrices.view, zeros.view, depth)
     steps = dims.ceil_divide(depth, 2)
     return [Product(site.shape, steps, _CentredRows(left.view, left_zeros.view, depth), right, site.epilogue())]
 

@@ -37,7 +37,7 @@ class Packer:
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self.target = compiler.target
-        self._compiler, self._threads = compiler, threads
+        self.compiler, self._threads = compiler, threads
         self._made: dict[int, dict[Hashable, View]] = {}
 
     def once(self, source: Array, key: Hashable, make: Callable[[], View]) -> View:
@@ -89,8 +89,8 @@ class Packer:
         by_matrix, down, across = (stride // stacked.itemsize for stride in stacked.strides)
         strides = Passed(by_matrix), Passed(down), 1 if across == 1 else Passed(across)
         source = View(Held(stacked, element_of(stacked.dtype)), 0, strides)
-        program = compile_program(_Pack(tuple(map(Passed, stacked.shape)), source, held), self._compiler)
-        tape = Tape([Step(program, lambda buffer: Place(buffer.index))], self._compiler)
+        program = compile_program(_Pack(tuple(map(Passed, stacked.shape)), source, held), self.compiler)
+        tape = Tape([Step(program, lambda buffer: Place(buffer.index))], self.compiler)
         try:
             tape.run(array("q", [0]), (), self._threads, check=lambda: None)
         except TapeFault:

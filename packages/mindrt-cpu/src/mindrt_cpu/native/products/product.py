@@ -30,7 +30,7 @@ from mindrt_cpu.native.site import Site
 SUMMED_IN_FLOAT32 = dtypes.HALVES | {dtypes.FLOAT32}
 STAGED_PITCH = BLOCK_DEPTH + 16
 """Elements between copied rows. The extra line keeps them out of each other's cache sets."""
-_PANELS_FOR_A_COPY = 8
+PANELS_FOR_A_COPY = 8
 _LONGEST_STAGED_ROW = 1 << 16
 _THIN_CHUNK_WEIGHTS = 1 << 15
 _THIN_CHUNK_COLUMNS = 1024
@@ -94,7 +94,7 @@ class Product:
         rows *= (rows >= self.least_rows).to(INT64)
         reading, is_copied = self.right.reading, self.left.is_copied
         by_columns = reading is Reading.COLUMNS and not is_copied
-        least_panels = _PANELS_FOR_A_COPY if is_copied or reading is Reading.ROWS else 1
+        least_panels = PANELS_FOR_A_COPY if is_copied or reading is Reading.ROWS else 1
         block = split_product(
             k, batch, rows, columns, steps, least_panels, TALL_BLOCK_ROWS if by_columns else BLOCK_ROWS
         )

@@ -4,7 +4,8 @@ A panel is `target.panel_width` columns of the right operand, laid out depth by 
 stream. The left operand is read where it lies, one broadcast element at a time, so it may have any strides.
 
 Integer products take two depths in a step: a left element is an int32 that holds two int16, and a panel has both depths
-of a column side by side. Their products are exact in 32 bits, so nothing saturates.
+of a column side by side. Their products are exact in 32 bits, so nothing saturates. Where the target has a dot product
+of bytes, the elements of both sides may instead be words of FOUR_BYTES.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from mindrt_cpu.native.codegen import (
     INT16,
     INT32,
     UINT8,
+    UINT32,
     Code,
     Index,
     Pointer,
@@ -29,7 +31,9 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
+from mindrt_cpu.native.codegen.dots import add_byte_dots, dot_pairs
 
+FOUR_BYTES = UINT32
 _UNROLLED = 4
 
 
@@ -39,7 +43,8 @@ def sum_type(panel_element: Type) -> Type:
 
 
 def depths_per_step(panel_element: Type) -> int:
-    return 1 if panel_element.is_float else 2
+    """How many of a column's elements one step takes."""
+    return 1 if panel_element.is_float or panel_element == FOUR_BYTES else 2
 
 
 class Tile:
@@ -57,9 +62,7 @@ class Tile:
         for element, totals in zip(left, self.sums, strict=True):
             factor = element.load().broadcast(self._lanes)
             for total, vector in zip(totals, right, strict=True):
-                total.set(
-                    multiply_add(factor, vector, total) if total.type.is_float else total + _pairs(factor, vector)
-                )
+                total.set(_add_products(total.get(), factor, vector))
 
     def add(self, other: Tile) -> None:
         for totals, others in zip(self.sums, other.sums, strict=True):
@@ -75,11 +78,12 @@ class Tile:
             (sums + place * self._lanes).store(total)
 
 
-def _pairs(left: Value, right: Value) -> Value:
-    """The sums of neighbouring products, in the form that LLVM knows as x86's `pmaddwd`."""
-    products = left.view(INT16).to(INT32) * right.to(INT32)
-    lanes = products.type.lanes
-    return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
+def _add_products(total: Value, left: Value, right: Value) -> Value:
+    if total.type.is_float:
+        return multiply_add(left, right, total)
+    if right.type.scalar == FOUR_BYTES:
+        return add_byte_dots(total, left, right)
+    return total + dot_pairs(left.view(INT16), right)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,11 +164,12 @@ class _MultiplyPanel:
     ) -> None:
         k = panel.code
         step_elements = k.target.panel_width * depths_per_step(self.element)
-        # LLVM would reassociate the sums of unrolled integer steps, and run out of registers.
-        unrolled = _UNROLLED if self.element.is_float else 1
+        # LLVM would reassociate the sums of unrolled steps in pairs, and run out of registers.
+        unrolled = _UNROLLED if depths_per_step(self.element) == 1 else 1
         whole = depth & -unrolled
         # A low tile has too few sums to hide their latency, so a second one takes every other step.
-        turns = [tile, Tile(k, len(rows))] if unrolled > 1 and 2 * len(rows) < k.target.tile_rows else [tile]
+        is_low = unrolled > 1 and 2 * len(rows) < k.target.tile_rows
+        turns = [tile, Tile(k, len(rows), sum_type(self.element))] if is_low else [tile]
         with k.loop(0, whole, unrolled) as first:
             upcoming = k.pointer(ahead, UINT8)
             upcoming.prefetch(level=2)

@@ -1,0 +1,69 @@
+"""Scattering: a copy of the tensor, and then each update in turn, so that the last of equal indices wins."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+from typing import cast
+
+from mindrt.backend import LoopNest, Operator, Shape, dims, dtypes, loops
+from mindrt.backend import operators as op
+from mindrt_cpu.native.codegen import INT64, UINT64, Value, ceil_divide, maximum, minimum, select
+from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE
+from mindrt_cpu.native.loops.nests import describe_loops
+from mindrt_cpu.native.loops.steps import Body
+from mindrt_cpu.native.program import Description, KernelCode, View, unravel
+from mindrt_cpu.native.site import Recipe, Site
+
+_CHUNK_UPDATES = 4096
+_COMBINERS = {it.name: it for it in (op.add, op.multiply, op.maximum, op.minimum)}
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Updates that differ before `axis` never meet, so those axes are shared among the threads."""
+
+    shape: Shape
+    """That of the updates."""
+    axis: int
+    check: loops.CheckedIndex
+    indices: View
+    updates: View
+    result: View
+    combine: Operator | None
+
+    def emit(self, k: KernelCode) -> None:
+        extents, size = [k.size(it) for it in self.shape], k.size(self.check.size)
+        outer, inner = extents[: self.axis], extents[self.axis :]
+        rows, length = (reduce(Value.__mul__, it, k.index(1)) for it in (outer, inner))
+        height = maximum(_CHUNK_UPDATES // length, 1)
+        (chunk,) = k.split(ceil_divide(select(length > 0, rows, 0), height))
+        with k.loop(chunk * height, minimum((chunk + 1) * height, rows)) as row, ExitStack() as nesting:
+            position = [*unravel(row, outer), *(nesting.enter_context(k.loop(0, it)) for it in inner)]
+            index, update = self.indices.at(k, *position).load().to(INT64), self.updates.at(k, *position).load()
+            position[self.axis] = select(index < 0, index + size, index)
+            with k.when(position[self.axis].to(UINT64) >= size.to(UINT64), likely=False):
+                k.fail(0, index)
+            target = self.result.at(k, *position)
+            target.store(ELEMENTWISE[self.combine](target.load(), update) if self.combine else update)
+
+
+def _describe(site: Site) -> list[Description]:
+    (x, indices, updates), axis, result = site.operands, cast("int", site.attributes["axis"]), site.output(0)
+    along = loops.Access((1,))
+    copy = LoopNest((dims.product(x.shape),), (loops.Load(x.dtype, 0, along),), (loops.Store(0, along, 0),))
+    check, combine = loops.CheckedIndex(0, x.shape[axis]), _COMBINERS.get(str(site.attributes["combine"]))
+    return [
+        describe_loops(Body(copy, (x.view.memory,), (result.memory,))),
+        Scatter(indices.shape, axis, check, indices.view, updates.view, result, combine),
+    ]
+
+
+def _objection(site: Site) -> str | None:
+    if site.attributes["combine"] in ("add", "multiply") and site.operands[0].dtype in {*dtypes.HALVES, dtypes.BOOL}:
+        return "native code would round after each update"
+    return site.not_row_major()
+
+
+RECIPE = Recipe(_describe, _objection, is_anchor=False)
