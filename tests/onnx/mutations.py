@@ -55,6 +55,9 @@ NETWORKS = {
       q, scale, zero = DynamicQuantizeLinear (o)
       y = DequantizeLinear (q, scale, zero)
     }""": {"x": np.ones((3, 2, 2), np.float32), "lengths": np.int32([3, 2])},
+    """g (float[n,3] x, int64[n] labels) => (y, z) <float[3] w = {1,2,3}> {
+      y, z = SoftmaxCrossEntropyLoss <reduction = "sum", ignore_index = 1> (x, labels, w)
+    }""": {"x": np.ones((2, 3), np.float32), "labels": np.array([0, 2])},
 }
 
 

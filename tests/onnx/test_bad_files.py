@@ -78,6 +78,8 @@ def test_a_file_that_is_cut_anywhere():
         ('y = BitShift <direction = "UP"> (x, x)', "must be one of 'LEFT', 'RIGHT'"),
         ("y = Softmax <axis = 2> (x)", "axis 2 is out of range"),
         ("[product] y = MatMul (x, x)", r"MatMul node 'product'.*float32\[2, 3\] and float32\[2, 3\]"),
+        ("y = NegativeLogLikelihoodLoss (x)", "NegativeLogLikelihoodLoss at the output 'y': .*input size 1"),
+        ("y = SoftmaxCrossEntropyLoss (x, x)", "SoftmaxCrossEntropyLoss at the output 'y': .*type"),
         ("s = SequenceConstruct (x)  y = Neg (s)", "input 0 cannot be a sequence"),
     ],
 )
@@ -233,6 +235,18 @@ def test_a_vast_constant_is_not_folded():
     source = model("g () => (y) <int64[2] shape = {1000000, 1000000}> { z = ConstantOfShape (shape)  y = Exp (z) }")
     with pytest.raises(mindrt.MindrtError, match=r"bytes|limit"):
         mindrt.load(source, memory_limit=2**30).run({})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"g (float[4,{2**62}] x) => (y) {{ y = ReduceMean (x) }}",
+        f"g (float[0] x) => (y) <int64[2] s = {{0,{2**63 - 1}}}> {{ y = Reshape (x, s) }}",
+        f"g (float[n] x) => (y) <int64[2] p = {{{2**62},{2**62}}}> {{ y = Pad (x, p) }}",
+    ],
+)
+def test_sizes_are_bounded(text):
+    refused(model(text), "the limit is 281,474,976,710,656 elements")
 
 
 def test_a_long_chain_is_no_deep_one():

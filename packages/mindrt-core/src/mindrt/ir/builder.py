@@ -13,7 +13,7 @@ from mindrt.errors import OperandError
 from mindrt.ir import dims, dtypes, intrinsics
 from mindrt.ir.dims import Shape
 from mindrt.ir.dtypes import Array, DType
-from mindrt.ir.expressions import Dim, Expression, Symbol, bounds_of
+from mindrt.ir.expressions import LARGEST_SIZE, Dim, Expression, Symbol, bounds_of, terms_of
 from mindrt.ir.graph import Check, Graph, Node, Origin, Value, name_origins
 from mindrt.ir.operator import Fusion, Operand, Operator
 from mindrt.ir.scope import ACTIVE, current
@@ -65,6 +65,8 @@ class Builder:
 
     def input(self, type: ValueType | None, name: str = "", defines: Iterable[Symbol] | None = None) -> Value:
         """Add an input. A run binds `defines` from its shape: by default, every symbol that is a size of it."""
+        if type and (excess := _excess(type.shape)):
+            raise OperandError(f"input {name!r} has {excess}.")
         if defines is None:
             defines = [size for size in type.shape if isinstance(size, Symbol)] if type else []
         self._entry_symbols.update(defines)
@@ -92,8 +94,8 @@ class Builder:
         node = Node(operator, inputs, attributes, (), self.origins, tuple(self._new_symbols))
         node.outputs = tuple(Value(type, "", node) for type in ([result] if isinstance(result, ValueType) else result))
         for output in node.outputs:
-            if output.known_type and output.rank > MOST_AXES:
-                raise OperandError(f"{self.place}: the result has {output.rank} axes, and the limit is {MOST_AXES}.")
+            if output.known_type and (excess := _excess(output.shape)):
+                raise OperandError(f"{self.place}: the result has {excess}.")
         if node.defines and operator.fusion is Fusion.OPAQUE and not (operator.effects or operator.random):
             # Nothing speaks of its new sizes yet, so an earlier twin can stand in for it, sizes and all.
             key = (operator, inputs, frozenset(attributes.items()))
@@ -203,6 +205,16 @@ class Builder:
             if all(_fits(e, result.dtype) for e in elements)
             else None
         )
+
+
+def _excess(shape: Shape) -> str | None:
+    """What is past the limits in a shape. Within them, strides and offsets fit 64 bits even for an empty tensor."""
+    if len(shape) > MOST_AXES:
+        return f"{len(shape)} axes, and the limit is {MOST_AXES}"
+    elements = 1
+    for size in shape:
+        elements *= (size or 1) if isinstance(size, int) else max(map(abs, terms_of(size).values()))
+    return f"the shape {shape}, and the limit is {LARGEST_SIZE:,} elements" if elements > LARGEST_SIZE else None
 
 
 def _changes_nothing(node: Node) -> bool:

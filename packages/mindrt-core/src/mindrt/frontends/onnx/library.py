@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol, cast
 
 from onnx import FunctionProto, TypeProto, defs, helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError, infer_node_outputs
 
 import mindrt.frontends.onnx.converters  # noqa: F401 (registers them)
-from mindrt.errors import ModelError
+from mindrt.errors import ModelError, OperandError
 from mindrt.frontends.onnx.element_types import DTYPES
 from mindrt.frontends.onnx.external import ExternalData
 from mindrt.frontends.onnx.limits import NEWEST_OPSET
@@ -16,7 +18,7 @@ from mindrt.frontends.onnx.registry import BUILT_IN, DEFAULT, Converter, Registr
 from mindrt.frontends.onnx.syntax import OnnxFunction, OnnxNode, Opsets
 from mindrt.frontends.onnx.tensors import TensorReader
 from mindrt.hooks.records import CustomOperator
-from mindrt.ir import Value, static
+from mindrt.ir import Value, printable, static
 from mindrt.ir.scope import current
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -61,16 +63,24 @@ class StandardFunction:
         return Parser(TensorReader(ExternalData())).function(function)
 
     def _message(self, node: OnnxNode, inputs: Sequence[object], attributes: Mapping[str, object]) -> FunctionProto:
-        schema = self.schema
-        if schema.function_opset_versions:
-            return FunctionProto.FromString(schema.get_function_with_opset_version(max(schema.function_opset_versions)))
-        message = helper.make_node(node.kind, node.inputs, node.outputs)
+        schema, message = self.schema, helper.make_node(node.kind, node.inputs, node.outputs)
         message.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-        body = schema.get_context_dependent_function_with_opset_version(
-            max(schema.context_dependent_function_opset_versions),
-            message.SerializeToString(),
-            [_type_message(value).SerializeToString() for value in inputs],
-        )
+        types = list(map(_type_message, inputs))
+        try:
+            # The code that writes a body takes for granted what inference checks.
+            opsets = [helper.make_opsetid(DEFAULT, schema.since_version)]
+            named = dict(zip(node.inputs, types, strict=True))
+            infer_node_outputs(cast("defs.OpSchema", schema), message, named, opset_imports=opsets)
+            if schema.function_opset_versions:
+                body = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+            else:
+                body = schema.get_context_dependent_function_with_opset_version(
+                    max(schema.context_dependent_function_opset_versions),
+                    message.SerializeToString(),
+                    [each.SerializeToString() for each in types],
+                )
+        except (InferenceError, RuntimeError, ValidationError) as error:
+            raise OperandError(f"{current().place}: {printable(str(error).splitlines()[0])}") from error
         return FunctionProto.FromString(body)
 
 

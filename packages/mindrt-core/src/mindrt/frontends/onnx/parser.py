@@ -13,7 +13,6 @@ from mindrt.frontends.onnx.syntax import Description, OnnxFunction, OnnxGraph, O
 from mindrt.frontends.onnx.tensors import TensorReader, text
 from mindrt.frontends.onnx.weights import Span, Stored
 from mindrt.ir import Array
-from mindrt.ir.builder import MOST_AXES
 from mindrt.ir.signature import TensorType
 
 _NO_NAME = frozenset({"", "?", "*", "-1", "None"})
@@ -143,8 +142,6 @@ def _require_tensor(declaration: ValueInfoProto, side: str) -> None:
     tensor = declaration.type.tensor_type
     if tensor.elem_type:
         dtype_of(tensor.elem_type, what)
-    if side == "input" and len(tensor.shape.dim) > MOST_AXES:
-        raise ModelError(f"{what} has {len(tensor.shape.dim)} axes, and the limit is {MOST_AXES}.")
 
 
 def _declared_type(declaration: ValueInfoProto) -> TensorType:
