@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from mindrt_cpu.native.codegen.code import Code
 
 CACHE_LINE = 64
+_CLOSE = 4
+"""Up to this stride, picking from whole vectors is faster than loading each element."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +55,7 @@ class Pointer:
         if lanes == 1 or is_number(stride, 0):
             return decode(bits._read(1), self.element).broadcast(lanes)
         if count is None and isinstance(stride, int):
-            whole = bits._read(lanes) if stride == 1 else vector_of([bits[lane * stride] for lane in range(lanes)])
-            return decode(whole, self.element)
+            return decode(bits._read_spaced(lanes, stride), self.element)
         if count is not None and is_number(stride, 1) and bits._can_mask:
             type = bits.element.times(lanes)
             operands = f"ptr align 1 {self.name}, {first_lanes(count, lanes)}, {type} zeroinitializer"
@@ -80,11 +81,15 @@ class Pointer:
         if lanes == 1 or (count is None and is_number(stride, 1)):
             bits._write(value)
             return
+        if count is None and isinstance(stride, int):
+            for lane in range(lanes):
+                (bits + lane * stride)._write(value.lane(lane))
+            return
         with k.when(self._is_dense(lanes, stride, count), likely=True):
             bits._write(value)
         with k.otherwise():
-            if count is not None and is_number(stride, 1) and bits._can_mask:
-                k.do(f"call void @llvm.masked.store({value}, ptr align 1 {self.name}, {first_lanes(count, lanes)})")
+            if count is not None and is_number(stride, 1):
+                bits._write_part(value, count)
                 return
             staged = k.stack(bits.element, lanes)
             staged._write(value)
@@ -106,6 +111,37 @@ class Pointer:
     def _read(self, lanes: int) -> Value:
         type = self.element.times(lanes)
         return self.code.value(type, f"load {type}, {self}, align 1")
+
+    def _read_spaced(self, lanes: int, stride: int) -> Value:
+        if stride == 1:
+            return self._read(lanes)
+        span = (lanes - 1) * abs(stride) + 1
+        if abs(stride) > min(_CLOSE, lanes // 2):
+            return vector_of([self[lane * stride] for lane in range(lanes)])
+        # Whole vectors from the lowest element to the highest, of which the last overlaps so as to stop there.
+        lowest = min(0, (lanes - 1) * stride)
+        places, result = [lane * stride - lowest for lane in range(lanes)], None
+        for first in (*range(0, span - lanes, lanes), span - lanes):
+            part = (self + (lowest + first))._read(lanes)
+            order = (lanes + it - first if 0 <= it - first < lanes else lane for lane, it in enumerate(places))
+            result = (part if result is None else result).shuffle(order, part)
+        assert result is not None
+        return result
+
+    def _write_part(self, value: Value, count: Value) -> None:
+        """Fewer than all the lanes. AVX2's masked store is slower than a branch for each bit of the count."""
+        k, lanes = self.code, value.type.lanes
+        if "+avx512bw" in k.target.features:
+            k.do(f"call void @llvm.masked.store({value}, ptr align 1 {self.name}, {first_lanes(count, lanes)})")
+            return
+        while lanes > 1:
+            half = 1 << (lanes - 1).bit_length() - 1
+            low, high = value.shuffle(range(half)), value.shuffle(range(half, 2 * half))
+            rest = k.variable(low)
+            with k.when((count & half).differs(0)):
+                (self + (count & -2 * half))._write(low)
+                rest.set(high)
+            value, lanes = rest.get(), half
 
     def _write(self, value: Value) -> None:
         self.code.do(f"store {value}, {self}, align 1")

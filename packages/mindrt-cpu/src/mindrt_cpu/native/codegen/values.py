@@ -171,6 +171,8 @@ class Value:
     def shuffle(self, order: Iterable[int], second: Value | None = None) -> Value:
         """The lanes named by `order`, in which those of `second` are numbered after this vector's."""
         picks = [f"i32 {lane}" for lane in order]
+        if len(picks) == 1:
+            return self.code.value(self.type.scalar, f"extractelement {self}, {picks[0]}")
         operands = f"{self}, {self if second is None else second}, <{len(picks)} x i32> <{', '.join(picks)}>"
         return self.code.value(self.type.times(len(picks)), f"shufflevector {operands}")
 

@@ -53,8 +53,9 @@ def describe_loops(body: Body) -> Loops | TransposingLoops:
         return Loops(_general(body), lanes_reduced=False)
 
     def merit(axis: int) -> tuple[bool, int, int]:
-        strides = [access.strides[axis] for access in nest.accesses()]
-        return dims.typical(nest.extents[axis]) >= 4, sum(dims.typical(it) == 1 for it in strides), axis
+        # What is read or written only once for each row costs little, however it lies.
+        strides = [it.strides[axis] for it in nest.accesses() if any(stride != 0 for stride in it.strides[kept:])]
+        return dims.typical(nest.extents[axis]) > 4, sum(dims.typical(it) == 1 for it in strides), axis
 
     best = max(axes, key=merit)
     order = sorted(axes, key=lambda axis: (axis >= kept, axis == best))

@@ -23,6 +23,7 @@ from mindrt_cpu.native.codegen import (
     select,
     vector_of,
 )
+from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.loops.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.program import Held, KernelCode, Memory
 
@@ -159,10 +160,19 @@ class Point:
         operands = [self.known[operand] for operand in step.operands]
         if step.operator is op.convert:
             return converted(operands[0], element_of(step.dtype))
+        if step.operator is op.exp and step.dtype != dtypes.FLOAT64 and self._is_less_its_maximum(step.operands[0]):
+            return exp_of_negative(operands[0])
         last = self.body.nest.steps[step.operands[-1]]
         if step.operator is op.power and isinstance(last, loops.Scalar) and last.dtype in dtypes.FLOATS:
             return FIXED_POWERS.get(last.value, lambda x: ELEMENTWISE[op.power](x, operands[1]))(operands[0])
         return ELEMENTWISE[step.operator](*operands, **dict(step.attributes))
+
+    def _is_less_its_maximum(self, number: int) -> bool:
+        """As in a softmax. Such a step is never positive."""
+        steps = self.body.nest.steps
+        if not isinstance(step := steps[number], loops.Compute) or step.operator is not op.subtract:
+            return False
+        return steps[step.operands[1]] == loops.Reduce(step.dtype, op.reduce_max, step.operands[0])
 
     def _count(self, access: loops.Access) -> Value:
         k = self.k
