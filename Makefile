@@ -24,7 +24,7 @@ bench: $(TOX)
 	$(TOX) run -e bench -- $(ARGS)
 
 test-gpu: .venvs/gpu/ready
-	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m pytest -m gpu tests/torch_cuda $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m pytest -m gpu tests/torch_cuda tests/onnx/test_edge_cases.py $(ARGS)
 
 bench-gpu: .venvs/gpu/ready
 	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m benchmarks gpu $(ARGS)
