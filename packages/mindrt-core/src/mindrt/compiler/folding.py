@@ -12,7 +12,7 @@ from mindrt.device.runtime_info import OpRuntimeInfo
 from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import MindrtError
-from mindrt.ir import Array, Fusion, Node, Sizes
+from mindrt.ir import Array, Builder, Fusion, Node, Sizes, at, decompose
 
 MOST_GROWTH = 8
 """A folded constant may be this many times the size of its inputs, as when 4-bit weights become float32..."""
@@ -38,7 +38,7 @@ class HostFolder:
             return None
         kernel = self._host.plain_kernel(node)
         if isinstance(kernel, Declined):
-            return None
+            return self._in_parts(node)
         kernel.prepare()
         step, control = Step([node], kernel, OpRuntimeInfo.of(node, kernel.workspaces), self._host), RunControl()
         try:
@@ -51,5 +51,12 @@ class HostFolder:
             return None
         self._added += max(made - given, 0)
         # A transposed weight stays a view, since whoever packs it reads it once. Anything else becomes dense.
-        order = "K" if node.operator.fusion is Fusion.VIEW and made == given else "C"
-        return [np.asarray(tensor.download(), order=order) for tensor in results]  # type: ignore[call-overload]
+        stays_view = node.operator.fusion is Fusion.VIEW and made == given
+        return [np.asarray(tensor.download(), order="K" if stays_view else "C") for tensor in results]
+
+    def _in_parts(self, node: Node) -> Sequence[Array] | None:
+        """A composite has no kernel of its own, but each step of its decomposition may fold."""
+        with Builder(self), at(*node.origins):
+            results = decompose(node) or ()
+        arrays = [value.constant for value in results if value.constant is not None]
+        return arrays if len(arrays) == len(node.outputs) else None
