@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mindrt.backend import Graph, Pass, PassContext, hookimpl
 from mindrt_graphkernel.callback import Callback, CallbackImpl, CallbackImplWithInferShape
 from mindrt_graphkernel.fusion import fuse
-from mindrt_graphkernel.rewrites import FIRST_RULES, SECOND_RULES, merge_sibling_products
+from mindrt_graphkernel.rewrites import FIRST_RULES, SECOND_RULES, merge_sibling_products, multiply_bytes
 
 __all__ = ["Callback", "CallbackImpl", "CallbackImplWithInferShape"]
 
@@ -23,6 +23,7 @@ def _as_pass(name: str, run: Callable[[Graph, Callback], Graph], callback: type[
 def mindrt_passes_before_selection() -> list[Pass]:
     """Passes of the default priority, 0, see recognised operators, and have their own nodes fused."""
     return [
+        _as_pass("multiply bytes", multiply_bytes, CallbackImplWithInferShape, 40),
         _as_pass("recognise composites", FIRST_RULES.apply, CallbackImplWithInferShape, 30),
         _as_pass("recognise attention and fold weights", SECOND_RULES.apply, CallbackImplWithInferShape, 20),
         _as_pass("merge sibling products", merge_sibling_products, CallbackImplWithInferShape, 10),

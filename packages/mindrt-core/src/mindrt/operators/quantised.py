@@ -9,10 +9,9 @@ from mindrt.operators.elementwise import (
     add,
     bitwise_and,
     cast,
-    clip,
     divide,
     equal,
-    is_nan,
+    less,
     maximum,
     minimum,
     multiply,
@@ -29,13 +28,13 @@ from mindrt.operators.reductions import reduce_max, reduce_min
 from mindrt.operators.rules import common_dtype, require_broadcasts_to, require_exact_shape
 from mindrt.operators.windows import Steps, convolution
 
-_BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
+BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
 
 
 def saturate(x: Value, dtype: DType) -> Value:
     """Whole floats as integers of `dtype`, which stop at its limits. NaN becomes the lowest."""
     x, low = cast(x, dtypes.FLOAT64) if dtype.itemsize > 2 else widened(x), dtypes.lowest(dtype)
-    return cast(where(is_nan(x), low, clip(x, low, dtypes.highest(dtype))), dtype)
+    return cast(minimum(where(less(low, x), x, low), dtypes.highest(dtype)), dtype)
 
 
 def quantize(x: Value, scale: Value, zero: Value) -> Value:
@@ -49,6 +48,18 @@ def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
     wide = dtypes.accumulator(scale.dtype)
     centred = cast(x, wide) if zero is None else subtract(cast(x, wide), cast(zero, wide))
     return cast(multiply(centred, widened(scale)), scale.dtype)
+
+
+@operator(folds=False)
+def dequantize_bytes(x: Value, scale: Value, zero: Value) -> ValueType:
+    """`dequantize` of int8 or uint8 to float32, kept whole so that a product that reads it can find the bytes."""
+    common_dtype(x, zero, among=BYTES)
+    for parameter in (scale, zero):
+        require_broadcasts_to(parameter.shape, x.shape)
+    return ValueType(common_dtype(scale, among={dtypes.FLOAT32}), x.shape)
+
+
+dequantize_bytes.decomposes(dequantize)
 
 
 @operator()
@@ -71,7 +82,7 @@ def _(x: Value) -> Sequence[Value]:
 
 def _as_int32(x: Value, zero: Value, zero_shape: Shape) -> Value:
     """For a type rule: what stands for `x - zero`."""
-    common_dtype(x, zero, among=_BYTES)
+    common_dtype(x, zero, among=BYTES)
     require_broadcasts_to(zero.shape, zero_shape)
     return Value(ValueType(dtypes.INT32, x.shape))
 

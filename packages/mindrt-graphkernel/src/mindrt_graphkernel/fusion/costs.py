@@ -140,6 +140,8 @@ class _Chooser:
         before, after = self.traits[source], self.traits[reader]
         edges = [edge for edge in self.edges[node] if self.clustering.of(edge.source) is source]
         in_step = all(edge.in_step for edge in edges)
+        if any(self._dequantises_shared(node, edge) for edge in edges):
+            return False
         if before.places:
             # Nothing can be computed from a placement, but it can be placed again.
             moves = self.roles[node] is Role.PLACEMENT or is_view(node)
@@ -156,6 +158,11 @@ class _Chooser:
         # The source's loops will be others than its own, so it cannot also write its values.
         repeats_real_work = any(edge.repeats for edge in edges) and (not before.cheap or before.weight > _MOST_REPEATED)
         return not repeats_real_work and not any(edge.tangled for edge in edges) and self._serves_only(source, reader)
+
+    def _dequantises_shared(self, node: Node, edge: Edge) -> bool:
+        """Bytes that are written anyway are better read again than written once more as floats."""
+        widens = edge.source.dtype in op.BYTES and self.callback.output_type(node) not in op.BYTES
+        return widens and self.roles[node] is Role.MAP and len(self.readers[edge.source]) > 1
 
     def _belongs_with_reduction(self, node: Node, edges: Sequence[Edge]) -> bool:
         """A node that is only reduced, such as the square of a residual sum, would be one more tensor to write."""

@@ -5,10 +5,11 @@ from mindrt_graphkernel.rewrites.attention import ATTENTION
 from mindrt_graphkernel.rewrites.folding import FOLDS
 from mindrt_graphkernel.rewrites.matching import Rules
 from mindrt_graphkernel.rewrites.normalisation import NORMALISATIONS
+from mindrt_graphkernel.rewrites.quantisation import multiply_bytes
 from mindrt_graphkernel.rewrites.siblings import merge_sibling_products
 from mindrt_graphkernel.rewrites.simplification import SIMPLIFICATIONS
 
-__all__ = ["FIRST_RULES", "SECOND_RULES", "merge_sibling_products"]
+__all__ = ["FIRST_RULES", "SECOND_RULES", "merge_sibling_products", "multiply_bytes"]
 
 FIRST_RULES = Rules(SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS)
 SECOND_RULES = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS)

@@ -178,6 +178,12 @@ def _block_product(a: Array, packed: Array, scales: Array, zeros: Array | None =
     return a @ (centred * scales[..., None]).reshape(len(packed), -1).T[: a.shape[-1]]
 
 
+def _scaled_bytes(draw: Draw) -> Iterator[Sample]:
+    for shape in ((), (3, 1)):
+        scale = np.full(shape, 0.3, FLOAT32)
+        yield sample(_bytes(draw, draw.dtype, 2, 3, 37), scale, _bytes(draw, draw.dtype, *shape))
+
+
 def _dynamic_quantisation(x: Array) -> tuple[object, ...]:
     """In float32, since a rounding there can move a result by a whole step."""
     x = x.astype(FLOAT32)
@@ -212,6 +218,7 @@ CASES = (
         _integer_convolutions,
         lambda x, weight, x_zero, zero, **rest: _convolution(x.astype(int) - x_zero, weight.astype(int) - zero, **rest),
     ),
+    Case(op.dequantize_bytes, {INT8, UINT8}, _scaled_bytes, lambda x, scale, zero: (x.astype(INT32) - zero) * scale),
     Case(op.block_matmul, FLOATS, _block_products, _block_product),
     Case(
         op.dynamic_quantize,

@@ -58,7 +58,10 @@ def dequantize(
     dtype = dtype_of(output_dtype, "the result") if output_dtype else scale.dtype
     op.common_dtype(scale, among=dtypes.FLOATS)
     scale = spread(op.cast(scale, dtypes.accumulator(dtype)), x, axis, block_size)
-    return op.cast(op.dequantize(x, scale, zero and spread(zero, x, axis, block_size)), dtype)
+    zero = spread(zero_or_default(zero, x.dtype), x, axis, block_size)
+    # Constants of fewer axes are no product's weights, and may be what another converter must know now.
+    may_be_multiplied = x.rank >= 2 and x.dtype in op.BYTES and zero.dtype == x.dtype and dtype == dtypes.FLOAT32
+    return op.cast((op.dequantize_bytes if may_be_multiplied else op.dequantize)(x, scale, zero), dtype)
 
 
 @converter("DynamicQuantizeLinear", since=11)
