@@ -13,7 +13,9 @@ from mindrt_cpu.native.windows import methods
 from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
 from tests.cpu.guarded import check, compare, draw, graph_of, load_both, load_guarded
 
-TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in TARGETS if name != host_target().name)]
+SHAPES = {(it.lanes, it.tile_rows, it.tile_vectors): name for name, it in TARGETS.items()}.values()
+"""One target for each shape of tile."""
+TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in SHAPES if name != host_target().name)]
 SIDES = (1, 2, 3, 7, 8, 13, 19)
 SIZES = {"n": (0, 1, 3), "d": (1, 4, 5), "h": SIDES, "w": SIDES, "t": (1, 2, 9, 64, 131, 700)}
 SPACE = {1: "t", 2: "h, w", 3: "d, h, w"}
@@ -60,7 +62,7 @@ def check_windows(function, *types, method, examples=12, **options):
         (5, 3, (2, 3), (1, 3), (3, 2), 1),
         (18, 15, (3, 3), 1, 1, 3),
         (1, 35, (800,), 31, 1, 1),
-        (12, 1, (5,), 1, 4, 1),
+        (13, 1, (5,), 1, 4, 1),
         (6, 9, (2, 3, 2), (1, 2, 1), 1, 1),
     ],
 )
@@ -181,7 +183,7 @@ def test_depthwise_convolution(channels, window, strides, dilations, live, tiles
     ("groups", "channels", "filters", "window", "strides"),
     [
         (1, 3, 29, (3, 3), 2),
-        (1, 1, 9, (10,), 5),
+        (1, 1, 19, (10,), 5),
         (1, 2, 3, (2, 3), 1),
         (1, 48, 3, (9, 9), 1),
         (70, 4, 4, (3, 3), 1),
