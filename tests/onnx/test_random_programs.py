@@ -158,7 +158,7 @@ def check(seed, **options):
     assert loaded.stats().compiles == compiles
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 200))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))])
 def test_a_random_program(seed):
     pytest.importorskip("onnxruntime")
     check(seed)

@@ -208,7 +208,7 @@ class Builder:
 
 
 def _excess(shape: Shape) -> str | None:
-    """What is past the limits in a shape. Within them, strides and offsets fit 64 bits even for an empty tensor."""
+    """What is past the limits in a shape. Within them, strides fit 64 bits even for an empty tensor."""
     if len(shape) > MOST_AXES:
         return f"{len(shape)} axes, and the limit is {MOST_AXES}"
     elements = 1

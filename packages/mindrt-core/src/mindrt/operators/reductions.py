@@ -33,7 +33,9 @@ reduce_mean = _reduction("reduce_mean", dtypes.NUMBERS)
 
 @reduce_mean.decomposes
 def _(x: Value, *, axes: tuple[int, ...]) -> Value:
-    total = reduce_sum(cast(x, dtypes.FLOAT64) if x.dtype in dtypes.INTEGERS else widened(x), axes=axes)
+    # Integers stay integers, since float64 would round those past 2**53.
+    wide = widened(x) if x.dtype in dtypes.FLOATS or x.dtype == dtypes.UINT64 else cast(x, dtypes.INT64)
+    total = reduce_sum(wide, axes=axes)
     return cast(divide(total, scalar_of(dims.product(x.shape[axis] for axis in axes), total.dtype)), x.dtype)
 
 
