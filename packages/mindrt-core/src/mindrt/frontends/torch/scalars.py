@@ -82,7 +82,7 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
 
 
 def expression_of(number: object) -> sympy.Basic:
-    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number, strict=True)
 
 
 def scalar_dtype(number: object) -> DType:
@@ -109,8 +109,9 @@ class Scalars:
         """The numbers that become inputs of the graph, but only if something needs them."""
 
     def knows(self, number: object) -> bool:
+        """A backward graph may be given a size such as `length // 4`, and never the length."""
         expression = expression_of(number)
-        return all(map(self._has, expression.free_symbols)) or self._has(expression)
+        return self._has(expression) or (not expression.is_Symbol and all(map(self.knows, expression.args)))
 
     def bind(self, number: object, meaning: Dim | Value) -> None:
         """Give a meaning to a number that has none yet."""

@@ -178,7 +178,8 @@ class _Crossing:
     def _tensor_result(self, node: fx.Node, alone: bool) -> Result:
         base = base_of(node)
         view, whole = node.meta["val"], base.meta["val"]
-        if base is node:
+        # Where a view starts may depend on data, and then no expression tells it.
+        if base is node or not self._scalars.knows(view.storage_offset()):
             return self._whole(node)
         if base not in self._positions:
             fills_base = is_dense(view) and hint(view.numel()) == hint(whole.numel())

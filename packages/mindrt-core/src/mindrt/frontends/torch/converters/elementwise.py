@@ -75,6 +75,7 @@ _SINGLE_STEPS: dict[str, Formula] = {
     "round.default": _on_floats(op.rint),
     "reciprocal": lambda x: op.divide(1, x),
     "mul": op.multiply,
+    "square": lambda x: op.multiply(x, x),
     "clamp_min": op.maximum,
     "clamp_max": op.minimum,
     "fmax": lambda x, y: op.where(op.logical_or(op.is_nan(y), op.less(y, x)), x, y),
@@ -133,7 +134,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     return op.where(op.equal(y, 0), op.divide(x, y), quotient)
 
 
-@converter("div")
+@converter("div", "true_divide")
 def divide(out: ValueType, x: Number, y: Number, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(operand(x, working_dtype(out.dtype)), operand(y, working_dtype(out.dtype)))
