@@ -14,6 +14,9 @@ from mindrt.errors import InputError
 from mindrt.ir import dtypes
 from mindrt.ir.signature import Signature, TensorType
 
+_HOST = 1
+"""DLPack's number for the CPU."""
+
 
 def overridden_by(feeds: Mapping[str, object], signature: Signature) -> frozenset[str]:
     """Check the names of the feeds, and return those that replace a weight."""
@@ -34,17 +37,24 @@ def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> st
     return f"the model has no {kind} {name!r}.{advice} Its {kind}s are {', '.join(map(repr, known)) or 'none'}."
 
 
-def detached(feed: object) -> object:
+def detached(name: str, feed: object) -> object:
     """A feed that the caller can no longer change, unless it lies on another device than the host."""
-    if isinstance(feed, Tensor) or getattr(feed, "__dlpack_device__", lambda: (_HOST, 0))()[0] != _HOST:
+    if isinstance(feed, Tensor | int | float) or _device_kind(feed) != _HOST:
         return feed
     if isinstance(feed, list | tuple):
-        return [detached(part) for part in feed]
-    return as_array(feed).copy() if hasattr(feed, "__dlpack__") or hasattr(feed, "__array__") else feed
+        return [detached(name, part) for part in feed]
+    try:
+        return as_array(feed).copy()
+    except InputError as error:
+        raise _naming(name, error) from error.__cause__
 
 
-_HOST = 1
-"""DLPack's number for the CPU."""
+def _device_kind(feed: object) -> int:
+    return feed.__dlpack_device__()[0] if hasattr(feed, "__dlpack_device__") else _HOST
+
+
+def _naming(name: str, error: InputError) -> InputError:
+    return InputError(f"input {name!r}: {error}")
 
 
 def to_device(name: str, feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
@@ -54,7 +64,7 @@ def to_device(name: str, feed: object, declared: TensorType, device: DeviceConte
     try:
         tensor = _convert(feed, declared, device)
     except InputError as error:
-        raise InputError(f"input {name!r}: {error}") from error.__cause__
+        raise _naming(name, error) from error.__cause__
     if declared.dtype is not None and tensor.dtype != declared.dtype:
         raise InputError(f"input {name!r} is {tensor.type}, but the model takes {declared}. Convert it to that dtype.")
     return tensor

@@ -10,8 +10,8 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, Unpack, cast, overload
 
+from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.any_type import AnyTypeKernelActor, Key
-from mindrt.actors.boundary import ActorSet
 from mindrt.actors.factory import Program
 from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
@@ -23,6 +23,7 @@ from mindrt.eager.trees import Container, Structure, flatten, rebuild
 from mindrt.errors import InputError
 from mindrt.feeds import to_device
 from mindrt.frontends.tracing import NeedsArguments, Traced, is_tracing
+from mindrt.hooks.observer import Observer, check_observers
 from mindrt.hooks.registry import Registry
 from mindrt.ir import Builder, Demand, Graph, Value, printable
 from mindrt.ir.signature import TensorType
@@ -30,7 +31,7 @@ from mindrt.ops.control import is_result
 from mindrt.ops.definition import DEFAULT_DEVICE, is_array, value_of
 from mindrt.ops.promotion import dtype_of
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Observer, Runner, Stats, check_observers
+from mindrt.runner import Runner, Stats
 
 _MOST_SIGNATURES = 64
 """How many nestings and fixed arguments a traced function keeps graphs for."""

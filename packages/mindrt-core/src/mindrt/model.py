@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
-from mindrt.actors.boundary import ActorSet
+from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import OpContext
 from mindrt.actors.factory import Program
 from mindrt.caching import OnceCache
@@ -18,17 +18,19 @@ from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, MindrtError, ModelError, RunError
 from mindrt.feeds import detached, overridden_by, to_device, unknown_name
 from mindrt.hooks.devices import DeviceStatus, list_devices
+from mindrt.hooks.observer import Observer, check_observers
 from mindrt.hooks.records import ImportContext, Source
 from mindrt.hooks.registry import Registry
 from mindrt.ir import printable
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Observer, Result, Runner, Stats, check_observers
-from mindrt.submission import Pending, SubmittedRun
+from mindrt.runner import Result, Runner, Stats
+from mindrt.submission import Pending, Results, SubmittedRun
 
 _MOST_VARIANTS = 4
 """Other builds of the whole graph that a Model keeps. Each holds weights of its own."""
 _MOST_OUTPUT_LISTS = 32
+_CLOSED = "the Model has been closed. Load it again."
 
 
 def load(source: object, **options: Unpack[OptionKeywords]) -> Model:
@@ -57,6 +59,9 @@ class _Variant(NamedTuple):
     unfused: bool = False
 
 
+_PLAIN = _Variant()
+
+
 @dataclass(frozen=True)
 class _Build:
     signature: Signature
@@ -64,6 +69,10 @@ class _Build:
     actors: ActorSet
     compiler: Compiler
     subsets: OnceCache[ActorSet]
+
+    def actors_for(self, outputs: Sequence[str]) -> ActorSet:
+        positions = {name: position for position, name in enumerate(self.signature.outputs)}
+        return self.compiler.schedule(self.program, [positions[name] for name in outputs])
 
 
 @dataclass(slots=True)
@@ -110,7 +119,7 @@ class Model:
         timeout: float | None = None,
         to_host: bool = True,
         observers: Iterable[Observer] = (),
-    ) -> dict[str, Any]:
+    ) -> Results:
         """Run on this thread. The results are NumPy arrays, or with `to_host=False` Tensors on the device."""
         request = self._request(feeds, outputs, observers, to_host)
         return self._serve(request, self._runner.open(timeout))
@@ -123,17 +132,17 @@ class Model:
         timeout: float | None = None,
         to_host: bool = True,
         observers: Iterable[Observer] = (),
-    ) -> Future[dict[str, Any]]:
+    ) -> Future[Results]:
         """Like `run`, on a worker thread. It never blocks: past `max_pending` it raises `OverloadedError`.
 
         Host feeds are copied. The timeout includes the wait in the queue, and `cancel()` also stops a run under way.
         """
         self._built()
         context = self._runner.open(timeout)
-        future = SubmittedRun[dict[str, Any]](context, self._pending)
+        future = SubmittedRun(context, self._pending)
         try:
             request = self._request(feeds, outputs, observers, to_host)
-            request = replace(request, feeds={name: _detached(name, feed) for name, feed in feeds.items()})
+            request = replace(request, feeds={name: detached(name, feed) for name, feed in feeds.items()})
             future.enqueue(partial(self._serve, request, context))
         except BaseException as error:
             future.fail(error)
@@ -185,7 +194,7 @@ class Model:
 
     def _built(self) -> _Build:
         if self._main is None:
-            raise RunError("the Model has been closed. Load it again.")
+            raise RunError(_CLOSED)
         return self._main
 
     def _request(
@@ -206,9 +215,7 @@ class Model:
                 build = self._variants.get(request.variant, partial(self._build, request.variant), context.check)
             actors = build.actors
             if request.outputs != self._all_outputs:
-                positions = [self._all_outputs.index(name) for name in request.outputs]
-                schedule = partial(build.compiler.schedule, build.program, positions)
-                actors = build.subsets.get(request.outputs, schedule, context.check)
+                actors = build.subsets.get(request.outputs, partial(build.actors_for, request.outputs), context.check)
             return actors, self._upload(build, [request.feeds[name] for name in build.signature.inputs])
 
         results = self._runner.run(context, start, request.observers, request.to_host)
@@ -222,7 +229,7 @@ class Model:
         compiler = self._runner.compiler_for(variant.unfused)
         context = ImportContext(compiler.options, compiler.folder, compiler.registry.operators, variant.overridden)
         if self._source is None:
-            raise RunError("the Model has been closed. Load it again.")
+            raise RunError(_CLOSED)
         try:
             graph, signature = self._source.build(context)
             program = compiler.compile(graph, consume=True)
@@ -231,19 +238,9 @@ class Model:
             raise ModelError("the model's graphs or size expressions are nested too deeply to compile.") from None
 
 
-_PLAIN = _Variant()
-
-
 def _unpickle(source: Source, options: OptionKeywords) -> Model:
     """Stored pickles name this function, so it keeps its place and its arguments."""
     return Model(source, Options(**options))
-
-
-def _detached(name: str, feed: object) -> object:
-    try:
-        return detached(feed)
-    except InputError as error:
-        raise InputError(f"input {name!r}: {error}") from error.__cause__
 
 
 def _check_outputs(outputs: Sequence[str], signature: Signature) -> tuple[str, ...]:

@@ -15,10 +15,9 @@ import numpy as np
 from mindrt.actors.context import KernelCallbacks, KernelEvent, OpContext
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import RunError
-from mindrt.hooks.markers import hookimpl
+from mindrt.hooks.observer import Observer
 from mindrt.ir import dtypes, printable
 from mindrt.ir.graph import name_origins
-from mindrt.runner import Observer
 
 __all__ = ["KernelCallbacks", "KernelEvent", "NanCheck", "Observer", "ProfileRow", "Profiler"]
 
@@ -57,11 +56,9 @@ class Profiler(Observer):
         self._starts: dict[object, float] = {}
         self._lock = threading.Lock()
 
-    @hookimpl
     def mindrt_run_started(self, context: OpContext) -> None:
         self._starts[context] = time.perf_counter()
 
-    @hookimpl
     def mindrt_kernel_callbacks(self, context: OpContext) -> KernelCallbacks:
         starts: dict[int, float] = {}
 
@@ -82,7 +79,6 @@ class Profiler(Observer):
 
         return KernelCallbacks(before, after)
 
-    @hookimpl
     def mindrt_run_finished(self, context: OpContext) -> None:
         if (start := self._starts.pop(context, None)) is not None:
             seconds = time.perf_counter() - start
@@ -136,7 +132,6 @@ class NanCheck(Observer):
 
     unfused = True
 
-    @hookimpl
     def mindrt_kernel_callbacks(self, context: OpContext) -> KernelCallbacks:
         def count(tensor: DeviceTensor) -> int:
             return int(np.isnan(context.read(tensor)).sum()) if tensor.dtype in dtypes.FLOATS else 0

@@ -2,53 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
 
-from mindrt.actors.boundary import ActorSet
-from mindrt.actors.context import KernelCallbacks, OpContext
+from mindrt.actors.actor_set import ActorSet
+from mindrt.actors.context import OpContext
 from mindrt.actors.system import drive
 from mindrt.compiler.pipeline import Compiler
+from mindrt.device.blame import blame, raise_blamed
 from mindrt.device.memory import MemoryPool
-from mindrt.device.step import blame
 from mindrt.device.tensor import DeviceTensor
 from mindrt.eager.tensor import Tensor
 from mindrt.errors import InputError, OutOfMemoryError
+from mindrt.hooks.observer import Observer
 from mindrt.ir import Array
 
 Result: TypeAlias = Array | Tensor
 Start: TypeAlias = Callable[[], tuple[ActorSet, list[DeviceTensor]]]
 """Uploads a run's feeds, and gives the actors that they are for."""
-
-
-class Observer:
-    """Watches the runs that it is passed to. Its methods are the context hooks: under `hookimpl` they make a plugin."""
-
-    unfused = False
-    """Whether it needs every node as a kernel of its own."""
-
-    def mindrt_run_started(self, context: OpContext) -> None:
-        pass
-
-    def mindrt_kernel_callbacks(self, context: OpContext) -> KernelCallbacks | None:
-        return None
-
-    def mindrt_run_finished(self, context: OpContext) -> None:
-        pass
-
-
-def check_observers(observers: Iterable[Observer] | None) -> tuple[Observer, ...]:
-    if not observers:
-        return ()
-    listed = tuple(observers) if isinstance(observers, Iterable) else None
-    if listed is None or not all(isinstance(observer, Observer) for observer in listed):
-        raise InputError(f"observers must be a list of mindrt.observers.Observer, not {observers!r}.")
-    return listed
 
 
 @dataclass(frozen=True)
@@ -76,8 +53,7 @@ class Runner:
         self.pool = MemoryPool(compiler.options.memory_limit)
         self._devices = tuple(compiler.devices.values())
         self._memory_errors: tuple[type[Exception], ...] = (MemoryError, *compiler.device.memory_errors)
-        registry = compiler.registry
-        self._hook = registry.hook if registry.watches_runs else None
+        self._is_watched = compiler.registry.watches_runs
         watchers = [plugin for plugin in compiler.options.plugins if isinstance(plugin, Observer)]
         self._fuses = compiler.options.fuse and not any(watcher.unfused for watcher in watchers)
 
@@ -92,7 +68,7 @@ class Runner:
         """Begin a run on the calling thread. Its clock starts now."""
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise InputError(f"timeout must be None or a number of seconds that is not negative, not {timeout!r}.")
-        seconds = None if timeout is None or timeout == math.inf else float(timeout)
+        seconds = None if timeout is None or timeout > sys.float_info.max else float(timeout)
         context = OpContext(self.pool, self.compiler.counters, self._devices, self.compiler.options.threads, seconds)
         self.compiler.device.begin(context)
         return context
@@ -101,7 +77,7 @@ class Runner:
         self, context: OpContext, start: Start, observers: Sequence[Observer] = (), to_host: bool = True
     ) -> list[Result]:
         try:
-            if self._hook or observers:
+            if self._is_watched or observers:
                 tensors = self._drive_observed(context, start, observers)
             else:
                 actors, inputs = start()
@@ -130,6 +106,13 @@ class Runner:
 
     def _drive_observed(self, context: OpContext, start: Start, observers: Sequence[Observer]) -> list[DeviceTensor]:
         actors, inputs = start()
+        try:
+            self._report_start(context, observers)
+            return drive(actors, context, inputs)
+        finally:
+            self._report_finish(context, observers)
+
+    def _report_start(self, context: OpContext, observers: Sequence[Observer]) -> None:
         hook = self.compiler.registry.hook
         try:
             hook.mindrt_run_started(context=context)
@@ -137,23 +120,26 @@ class Runner:
                 observer.mindrt_run_started(context)
             supplied = [observer.mindrt_kernel_callbacks(context) for observer in observers]
             context.callbacks = [*hook.mindrt_kernel_callbacks(context=context), *filter(None, supplied)]
-            return drive(actors, context, inputs)
         except Exception as error:
             context.set_failed(blame(error, "the start of the run", "an observer or a plugin"))
-            raise context.error or error  # noqa: B904 (blame sets the cause)
-        finally:
-            try:
-                for observer in reversed(observers):
-                    observer.mindrt_run_finished(context)
-                hook.mindrt_run_finished(context=context)
-            except Exception as error:
-                raise blame(error, "the end of the run", "an observer or a plugin")  # noqa: B904 (as above)
+        if context.error:
+            raise context.error
+
+    def _report_finish(self, context: OpContext, observers: Sequence[Observer]) -> None:
+        """In the reverse order of the start. Each hears of it, even if one before it raises."""
+        try:
+            with ExitStack() as calls:
+                calls.callback(self.compiler.registry.hook.mindrt_run_finished, context=context)
+                for observer in observers:
+                    calls.callback(observer.mindrt_run_finished, context)
+        except Exception as error:
+            raise_blamed(error, "the end of the run", "an observer or a plugin")
 
     def _hand_over(self, tensors: Sequence[DeviceTensor], context: OpContext, to_host: bool) -> list[Result]:
         """Results that share memory with no feed, no weight and no other result."""
         results: list[Result] = []
         taken: set[object] = {None}
-        claims = []
+        claims = []  # held so that the copies count against `memory_limit` together
         for tensor in tensors:
             shared = tensor.owner in taken
             taken.add(tensor.owner)

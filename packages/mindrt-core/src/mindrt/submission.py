@@ -6,14 +6,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeAlias
 
 from mindrt.actors.context import OpContext
 from mindrt.actors.workers import CLOCK, WORKERS
 from mindrt.errors import DeadlineExceeded, OverloadedError
 from mindrt.forking import renew_now_and_after_fork
 
-T = TypeVar("T")
+Results: TypeAlias = dict[str, Any]
+"""Arrays or Tensors, as the run's `to_host` decides."""
 
 
 class Pending:
@@ -25,17 +26,17 @@ class Pending:
 
     def renew(self) -> None:
         self._lock = threading.Lock()
-        self._runs: set[Future[object]] = set()
+        self._runs: set[SubmittedRun] = set()
 
-    def admit(self, run: SubmittedRun[T]) -> None:
+    def admit(self, run: SubmittedRun) -> None:
         with self._lock:
             if len(self._runs) >= self._most:
                 raise OverloadedError(
                     f"{self._most} submitted runs are unfinished, which is max_pending. Wait for one, or raise it."
                 )
-            self._runs.add(run)  # type: ignore[arg-type]  # Future is invariant
+            self._runs.add(run)
 
-    def discard(self, run: SubmittedRun[T]) -> None:
+    def discard(self, run: SubmittedRun) -> None:
         self._runs.discard(run)
 
     def cancel_all(self) -> None:
@@ -43,20 +44,19 @@ class Pending:
             run.cancel()
 
 
-class SubmittedRun(Future[T]):
+class SubmittedRun(Future[Results]):
     """It stays in the base class's pending state until it is settled, which is what lets `cancel` succeed mid-run."""
 
     def __init__(self, context: OpContext, pending: Pending) -> None:
         super().__init__()
         self._context, self._pending = context, pending
-        self._compute: Callable[[], T] | None = None
+        self._compute: Callable[[], Results] | None = None
         self._started = False
         self._alarm = -1
         pending.admit(self)
-        # Not the bound method, which would be a cycle that keeps the results alive.
-        self.add_done_callback(SubmittedRun._tidy)  # type: ignore[arg-type]
+        self.add_done_callback(_tidy)
 
-    def enqueue(self, compute: Callable[[], T]) -> None:
+    def enqueue(self, compute: Callable[[], Results]) -> None:
         self._compute = compute
         if self._context.timeout is not None:
             self._alarm = CLOCK.call_at(self._context.deadline, self._expire)
@@ -90,9 +90,11 @@ class SubmittedRun(Future[T]):
     def _expire(self) -> None:
         waited = "" if self._started else " It was still waiting in the queue."
         message = f"the run did not finish within its timeout of {self._context.timeout:g} s.{waited}"
-        self.fail(DeadlineExceeded(message))
+        # Settling calls the user's callbacks, and a slow one must not keep the clock from other runs' deadlines.
+        threading.Thread(target=self.fail, args=[DeadlineExceeded(message)], name="mindrt-expiry", daemon=True).start()
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
+        """Stop the run, and take it off every list. Called once the future is done, however that came about."""
         self._context.stopped = True
         self._compute = None
         self._pending.discard(self)
@@ -101,3 +103,9 @@ class SubmittedRun(Future[T]):
         if self.cancelled():
             # Only this tells `concurrent.futures.wait` and `as_completed` of a cancellation.
             self.set_running_or_notify_cancel()
+
+
+def _tidy(future: Future[Results]) -> None:
+    """A function, since a bound method among a future's callbacks would be a cycle that keeps its results alive."""
+    assert isinstance(future, SubmittedRun)
+    future.tidy()

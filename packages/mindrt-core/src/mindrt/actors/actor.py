@@ -31,6 +31,11 @@ class OpActor:
         """By destination, since the arrows to one destination travel as one batch."""
         self.control_arrows: list[ControlArrow] = []
 
+    @property
+    def activity(self) -> str:
+        """What an error says has failed, where `run` raised something that is not mindrt's own."""
+        return f"its {type(self).__name__}"
+
     def connect(self, output: int, destination: OpActor, input: int) -> None:
         self.data_arrows.setdefault(destination, []).append(DataArrow(output, destination, input))
         destination.expected += 1

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from mindrt.actors.boundary import ActorSet, indented
+from mindrt.actors.actor_set import ActorSet, indented
 from mindrt.actors.context import Frame, OpContext, Slots
 from mindrt.actors.kernels import SuperKernelActor
 from mindrt.caching import OnceCache

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from mindrt.errors import InputError
 from mindrt.ir import Check, Expression, Sizes, ValueType, dims
 from mindrt.ir.graph import name_origins
+from mindrt.ir.types import format_type
 
 
 def enforce(checks: Iterable[Check], sizes: Sizes) -> None:
@@ -28,7 +29,7 @@ def _explain(check: Check, sizes: Sizes) -> str:
 def _resolve(fact: object, sizes: Sizes) -> object:
     """A fact with numbers for its sizes, as far as they are bound yet."""
     if isinstance(fact, ValueType):
-        return ValueType(fact.dtype, tuple(_resolve(size, sizes) for size in fact.shape))  # type: ignore[misc]
+        return format_type(fact.dtype, (_resolve(size, sizes) for size in fact.shape))
     if isinstance(fact, tuple):
         return tuple(_resolve(part, sizes) for part in fact)
     return sizes[fact] if isinstance(fact, Expression) and fact.symbols <= sizes.keys() else fact

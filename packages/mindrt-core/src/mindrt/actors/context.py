@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
 from mindrt.device.control import RunControl
 from mindrt.device.memory import Lease, MemoryPool
-from mindrt.device.step import Step, blame
+from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor
 from mindrt.ir import Array, Origin, Symbol
 
@@ -154,5 +155,5 @@ class OpContext(RunControl):
             for callbacks in reversed(self.callbacks):
                 callbacks.after(event)
         except Exception as error:
-            raise blame(error, step.place, "a kernel callback")  # noqa: B904 (blame sets the cause)
+            raise_blamed(error, step.place, "a kernel callback")
         return outputs

@@ -1,12 +1,14 @@
-"""The actors that run a body's actor set in a frame of the run. Nothing recurses: a frame's end is one more message."""
+"""The actors that run a body's actor set in a frame of the run. However long a loop is, the stack does not grow."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from mindrt.actors.actor import bind_sizes
-from mindrt.actors.boundary import ActorSet, indented
+from mindrt.actors.actor_set import ActorSet, indented
 from mindrt.actors.context import Frame, Slots
 from mindrt.actors.host import NodeActor
 from mindrt.device.context import DeviceContext
@@ -58,8 +60,24 @@ class BranchActor(_ControlActor):
         return [*indented(f"if, for {self.name}:", self._if_true), *indented("else:", self._if_false)]
 
 
+@dataclass(slots=True)
+class _Progress:
+    """How far one pass through a loop has come."""
+
+    frame: Frame
+    limit: int
+    captured: Slots
+    emitted: list[list[Array]]
+    """For each emitted value, what the trips so far gave."""
+    claims: list[object] = field(default_factory=list)
+    trips: int = 0
+
+
 class LoopActor(_ControlActor):
-    """Runs a body trip after trip, each in a new frame, so that only what the body emits adds up."""
+    """Runs a body trip after trip, each in a new frame, so that only what the body emits adds up.
+
+    The *state* between two trips is the condition, the carried values, and what the last trip emitted.
+    """
 
     def __init__(self, node: Node, device: DeviceContext, compile: Callable[[Graph], ActorSet]) -> None:
         super().__init__(node, device)
@@ -67,38 +85,48 @@ class LoopActor(_ControlActor):
         self._body = compile(self._graph)
         self._carried = node.attribute("carried", int)
         self._true = DeviceTensor.upload(np.array(True), device)
+        self._zero = self._upload_number(0)
+        arrows = chain.from_iterable(self._body.entry.data_arrows.values())
+        self._reads_number = any(arrow.output == 0 for arrow in arrows)
 
     def run(self, frame: Frame, inputs: Slots) -> None:
-        limit = self._scalar(frame, inputs[0], "the trip count")
-        emitted: list[list[tuple[Array, object]]] = [[] for _ in self.outputs[self._carried :]]
-        self._trip(frame, limit, inputs[2 + self._carried :], emitted, 0, inputs[1 : 2 + self._carried])
+        limit, boundary = self._scalar(frame, inputs[0], "the trip count"), 2 + self._carried
+        progress = _Progress(frame, limit, inputs[boundary:], [[] for _ in self.outputs[self._carried :]])
+        state = inputs[1:boundary]
+        inputs.clear()
+        self._go_on(progress, state)
 
-    def _trip(
-        self,
-        frame: Frame,
-        limit: int,
-        captured: Slots,
-        emitted: list[list[tuple[Array, object]]],
-        number: int,
-        state: Slots,
-    ) -> None:
-        """`state` is the condition, the carried values, and what the trip before this one emitted."""
-        context = frame.context
-        for kept, tensor in zip(emitted, state[1 + self._carried :], strict=False):
+    def _go_on(self, progress: _Progress, state: Slots) -> None:
+        frame, context = progress.frame, progress.frame.context
+        while operands := self._advance(progress, state):
+            # Calls are quicker, but a trip by messages lets the run's other actors have their turn.
+            if context.ready or context.ready_to_infer or not self._body.is_callable:
+                self._body.start(context, frame.bindings, operands, partial(self._go_on, progress))
+                return
+            state = self._body.call(context, frame.bindings, operands)
+        self._finish(frame, self._results(progress, state))
+
+    def _advance(self, progress: _Progress, state: Slots) -> Slots | None:
+        """Keep what was emitted. If there is another trip, empty `state` into the operands for it."""
+        frame, boundary = progress.frame, 1 + self._carried
+        for kept, tensor in zip(progress.emitted, state[boundary:], strict=False):
             # A copy, since a view would keep all of the trip's buffer alive.
-            array = np.array(context.read(tensor))
-            kept.append((array, context.lease.claim(array.nbytes)))
-        carried = state[1 : 1 + self._carried]
-        if number < limit and self._scalar(frame, state[0], "the condition"):
-            operands = [DeviceTensor.upload(np.array(number, np.int64), self.device), self._true, *carried, *captured]
-            following = partial(self._trip, frame, limit, captured, emitted, number + 1)
-            self._body.start(context, frame.bindings, operands, following)
-        else:
-            values = self._graph.outputs[1 + self._carried :]
-            stacks = [
-                self._stack(frame, value, [a for a, _ in kept]) for value, kept in zip(values, emitted, strict=True)
-            ]
-            self._finish(frame, [*carried, *stacks])
+            kept.append(np.array(frame.context.read(tensor)))
+            progress.claims.append(frame.context.lease.claim(kept[-1].nbytes))
+        if progress.trips >= progress.limit or not self._scalar(frame, state[0], "the condition"):
+            return None
+        number = self._upload_number(progress.trips) if self._reads_number else self._zero
+        operands = [number, self._true, *state[1:boundary], *progress.captured]
+        progress.trips += 1
+        state.clear()
+        return operands
+
+    def _upload_number(self, number: int) -> DeviceTensor:
+        return DeviceTensor.upload(np.array(number, np.int64), self.device)
+
+    def _results(self, progress: _Progress, state: Slots) -> Slots:
+        emitted = zip(self._graph.outputs[1 + self._carried :], progress.emitted, strict=True)
+        return [*state[1 : 1 + self._carried], *(self._stack(progress.frame, value, kept) for value, kept in emitted)]
 
     def _stack(self, frame: Frame, value: Value, arrays: list[Array]) -> DeviceTensor:
         if not arrays:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mindrt.actors.actor import OpActor
-from mindrt.actors.boundary import ActorSet
+from mindrt.actors.actor_set import ActorSet
 from mindrt.device.context import DeviceContext
 from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor

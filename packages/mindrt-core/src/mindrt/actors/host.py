@@ -64,6 +64,10 @@ class ReadShapeActor(NodeActor):
 class PythonCallActor(NodeActor):
     """Calls the user's function with arrays of its own, and takes copies of what it returns."""
 
+    @property
+    def activity(self) -> str:
+        return "the function"
+
     def run(self, frame: Frame, inputs: Slots) -> Slots:
         function = cast("Callable[..., object]", self.node.attributes["function"])
         context, device, on_device = frame.context, self.device, self.node.attributes["on_device"]
@@ -72,8 +76,9 @@ class PythonCallActor(NodeActor):
         returned = function(*[tensor.array if on_device else np.array(context.read(tensor)) for tensor in inputs])
         if not self.outputs:
             return []
-        several = isinstance(returned, tuple) or (isinstance(returned, list) and (on_device or len(self.outputs) > 1))
-        results = list(returned) if several else [returned]  # type: ignore[call-overload]  # a tuple or a list
+        # A list may as well be the elements of one result.
+        several = (tuple, list) if on_device or len(self.outputs) > 1 else (tuple,)
+        results = returned if isinstance(returned, several) else [returned]
         if len(results) != len(self.outputs):
             raise RunError(f"{self.name}: the function returned {len(results)} results, not {len(self.outputs)}.")
         if on_device:
@@ -85,7 +90,10 @@ class PythonCallActor(NodeActor):
         return tensors
 
     def _as_array(self, result: object) -> Array:
-        array = np.array(result, order="C")
+        try:
+            array = np.array(result, order="C")
+        except ValueError as error:
+            raise RunError(f"{self.name}: what the function returned is not a tensor: {error}") from error
         if array.dtype not in dtypes.ALL:
             raise RunError(
                 f"{self.name}: the function returned {type(result).__name__} of {array.dtype}, not a tensor."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 import traceback
@@ -9,10 +10,10 @@ from concurrent.futures import CancelledError
 from functools import partial
 
 from mindrt.actors.actor import OpActor
-from mindrt.actors.boundary import ActorSet
+from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import Frame, OpContext, Promise, Slots
 from mindrt.actors.workers import CLOCK, WORKERS
-from mindrt.device.step import blame
+from mindrt.device.blame import blame, raise_blamed
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import RunError
 from mindrt.forking import renew_now_and_after_fork
@@ -46,7 +47,9 @@ def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> l
 def _drop_locals(error: BaseException) -> None:
     """A traceback holds the variables of its frames, and through them the run's buffers."""
     for link in (error, error.__cause__, error.__context__):
-        traceback.clear_frames(link.__traceback__ if link else None)
+        # An exception that the caller is in the midst of handling is linked too, and is no part of the run.
+        if link is not None and link is not sys.exception():
+            traceback.clear_frames(link.__traceback__)
 
 
 def _deliver(context: OpContext, outputs: Slots) -> None:
@@ -74,7 +77,7 @@ def _fire(actor: OpActor, frame: Frame, inputs: Slots) -> None:
     try:
         actor.fire(frame, inputs)
     except Exception as error:
-        raise blame(error, actor.name, f"its {type(actor).__name__}")  # noqa: B904 (blame sets the cause)
+        raise_blamed(error, actor.name, actor.activity)
 
 
 def _await_workers(context: OpContext) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import heapq
 import itertools
+import logging
 import os
 import threading
 import time
@@ -24,6 +25,14 @@ class Job(Protocol):
 
     def cancel(self) -> object:
         """Ask it to end soon."""
+
+
+def _survive(function: Callable[[], object]) -> None:
+    """A future's callbacks run on these threads, and `sys.exit` in one must not take a thread from all other runs."""
+    try:
+        function()
+    except BaseException:
+        logging.getLogger("mindrt").exception("a callback raised on one of mindrt's threads")
 
 
 class Workers:
@@ -55,12 +64,10 @@ class Workers:
 
     def _serve(self) -> None:
         while job := self._next():
-            try:
-                job.work()
-            finally:
-                with self._changed:
-                    self._working.discard(job)
-                del job
+            _survive(job.work)
+            with self._changed:
+                self._working.discard(job)
+            del job
 
     def _next(self) -> Job | None:
         with self._changed:
@@ -84,7 +91,7 @@ class Workers:
 
 
 class Clock:
-    """Calls functions at given times, on one thread that sleeps in between. They must be quick, and must not raise."""
+    """Calls functions at given times, on one thread that sleeps in between. They must be quick."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -116,7 +123,7 @@ class Clock:
 
     def _serve(self) -> None:
         while True:
-            self._next()()
+            _survive(self._next())
 
     def _next(self) -> Callable[[], object]:
         with self._changed:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from mindrt.actors.actor import OpActor
-from mindrt.actors.boundary import ActorSet, EntryActor, ExitActor
+from mindrt.actors.actor_set import ActorSet
+from mindrt.actors.boundary import EntryActor, ExitActor
 from mindrt.actors.kernels import KernelActor, KernelInferActor
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import MindrtError
 from mindrt.ir import Check, Graph, Node, Sizes, Symbol, Value, dims
+
+_AT_ENTRY: frozenset[Node] = frozenset()
+"""What the checks on the inputs' sizes wait for. Those hold up every actor."""
 
 
 @dataclass
@@ -34,13 +39,15 @@ class Linker:
         self._definers = {symbol: node for node in graph.nodes for symbol in node.defines}
         self._actor_of: dict[Node, OpActor] = {}
         self._last_effect: OpActor | None = None
-        groups: dict[frozenset[Node], _Checks] = {}
+        self._groups: dict[frozenset[Node], _Checks] = {}
+        self._groups_over: defaultdict[Symbol, dict[frozenset[Node], _Checks]] = defaultdict(dict)
         for check in graph.checks:
             definers = self._definers_of(check.symbols)
-            group = groups.setdefault(definers, _Checks(definers))
+            group = self._groups.setdefault(definers, _Checks(definers))
             group.checks.append(check)
             group.symbols |= check.symbols
-        self._groups = list(groups.values())
+            for symbol in check.symbols:
+                self._groups_over[symbol][definers] = group
 
     def add(self, actor: OpActor, nodes: Iterable[Node]) -> None:
         nodes = tuple(nodes)
@@ -58,7 +65,7 @@ class Linker:
         self._actor_of.update(dict.fromkeys(nodes, actor))
 
     def finish(self) -> ActorSet:
-        for group in self._groups:
+        for group in self._groups.values():
             self._enforcer_of(group)
         exit = ExitActor(self._graph)
         self._attach(exit)
@@ -86,9 +93,9 @@ class Linker:
                 return
             except MindrtError:
                 pass  # It may lie in a branch that is never taken. If it is reached, its infer actor fails the run.
-        definers = self._definers_of(symbols)
         # Where checks wait for just the same nodes, this infer actor enforces them, which saves one.
-        own = next((it for it in self._groups if it.actor is None and it.definers == definers), None)
+        group = self._groups.get(self._definers_of(symbols))
+        own = group if group and group.actor is None else None
         inferrer = KernelInferActor(actor, symbols.union(own.symbols) if own else symbols, own.checks if own else ())
         if own:
             own.actor = inferrer
@@ -100,9 +107,11 @@ class Linker:
         """Make `actor` wait until `symbols` are bound, and until the checks on them that can be made have passed."""
         for node in self._definers_of(symbols):
             self._actor_of[node].precede(actor)
-        for group in self._groups:
-            relevant = not group.definers or not group.symbols.isdisjoint(symbols)
-            if relevant and group.actor is not actor and group.definers <= self._actor_of.keys():
+        relevant = {_AT_ENTRY: self._groups[_AT_ENTRY]} if _AT_ENTRY in self._groups else {}
+        for symbol in symbols:
+            relevant.update(self._groups_over[symbol])
+        for group in relevant.values():
+            if group.actor is not actor and group.definers <= self._actor_of.keys():
                 self._enforcer_of(group).precede(actor)
 
     def _enforcer_of(self, group: _Checks) -> OpActor:

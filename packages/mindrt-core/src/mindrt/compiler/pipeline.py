@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from mindrt import operators as op
 from mindrt.actors.actor import OpActor
-from mindrt.actors.boundary import ActorSet
+from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import Counters
 from mindrt.actors.factory import Part, Program
 from mindrt.compiler.building import SMALL_CONSTANT, ProgramBuilder

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
+from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
 from mindrt.device.control import RunControl
-from mindrt.device.kernel import Arrays, Kernel, KernelError, Launch
+from mindrt.device.kernel import Arrays, Kernel, Launch
 from mindrt.device.memory import Lease
 from mindrt.device.runtime_info import OpRuntimeInfo
-from mindrt.device.tensor import DeviceTensor
-from mindrt.errors import InputError, MindrtError, OutOfMemoryError, RunError
+from mindrt.device.tensor import DeviceTensor, resolved_shape
+from mindrt.errors import OutOfMemoryError
 from mindrt.ir import Fusion, Node, Origin, Sizes, ValueType, origins_of
 from mindrt.ir.expressions import LARGEST_SIZE
 from mindrt.ir.graph import name_origins
@@ -59,7 +59,7 @@ class Step:
         try:
             return StepPlan(self.kernel.resize(sizes), types, *needs, sizes)
         except Exception as error:
-            raise blame(error, self.place, "resizing its kernel")  # noqa: B904 (blame sets the cause)
+            raise_blamed(error, self.place, "resizing its kernel")
 
     def launch(
         self, plan: StepPlan, inputs: Sequence[DeviceTensor], lease: Lease, control: RunControl
@@ -78,15 +78,12 @@ class Step:
             results = plan.launch(arrays, buffers, [workspace.array for workspace in borrowed], control)
             if not kernel.fills:
                 return self._adopt(results, plan, owners, lease)
-            return [
-                DeviceTensor(array, type.dtype, type.shape, device, owner)  # type: ignore[arg-type]  # resolved
-                for array, type, owner in zip(buffers, plan.output_types, owners, strict=True)
-            ]
+            return self._tensors(buffers, plan.output_types, owners)
         except self._memory_errors as error:
             total = sum(plan.output_sizes) + sum(plan.workspace_sizes)
             raise self._out_of_memory(total, plan.sizes, str(error) or "the device has too little left") from error
         except Exception as error:
-            raise blame(error, self.place, f"the kernel {kernel.name!r}", self.origins)  # noqa: B904 (as above)
+            raise_blamed(error, self.place, f"the kernel {kernel.name!r}", self.origins)
         finally:
             for workspace in borrowed:
                 lease.give_back(workspace)
@@ -98,31 +95,17 @@ class Step:
             owners = [lease.claim(plan.sizes[type.byte_size]) for type in types]
         elif types != plan.output_types:
             raise TypeError(f"it gave {', '.join(map(str, types))}, not {', '.join(map(str, plan.output_types))}")
+        return self._tensors(arrays, types, owners)
+
+    def _tensors(self, arrays: Arrays, types: Sequence[ValueType], owners: Sequence[object]) -> list[DeviceTensor]:
         return [
-            DeviceTensor(array, type.dtype, type.shape, self.device, owner)  # type: ignore[arg-type]  # resolved
+            DeviceTensor(array, type.dtype, resolved_shape(type), self.device, owner)
             for array, type, owner in zip(arrays, types, owners, strict=True)
         ]
 
     def _out_of_memory(self, total: int, sizes: Sizes, reason: str) -> OutOfMemoryError:
         largest = max(self.nodes, key=lambda node: 0 if node.defines else sizes[node.outputs[0].type.byte_size])
-        others = f", with the {len(self.nodes) - 1} kernels around it," if len(self.nodes) > 1 else ""
+        others = f", as one of {len(self.nodes)} kernels that are launched together," if len(self.nodes) > 1 else ""
         return OutOfMemoryError(
             f"{largest.place}{others} needs {total:,} bytes on {self.device.name!r}, but {reason.rstrip('.')}."
         )
-
-
-def blame(error: Exception, place: str, doing: str, origins: Sequence[Origin] = ()) -> Exception:
-    """An error of mindrt's own that names the place, for whatever a backend or a user's function raised."""
-    if isinstance(error, MindrtError | CancelledError):
-        return error
-    blamed: MindrtError
-    if isinstance(error, KernelError):
-        origins = error.origins or origins
-        read = ", ".join(map(repr, origins[0].inputs)) if len(origins) == 1 else ""
-        place = (name_origins(origins) if origins else place) + (f", which reads {read}" if read else "")
-        blamed = (InputError if error.bad_input else RunError)(f"{place}: {error}.")
-    else:
-        kind = OutOfMemoryError if isinstance(error, MemoryError) else RunError
-        blamed = kind(f"{place}: {doing} failed with {type(error).__name__}: {error}")
-    blamed.__cause__ = error
-    return blamed

@@ -11,6 +11,11 @@ from mindrt.device.kernel import DeviceArray
 from mindrt.ir import Array, DType, ValueType
 
 
+def resolved_shape(type: ValueType) -> tuple[int, ...]:
+    """The shape of a type that a run's sizes have resolved, or that describes an array."""
+    return type.shape  # type: ignore[return-value]  # looking at each size would cost every launch
+
+
 @dataclass(slots=True, eq=False)
 class DeviceTensor:
     """A backend's array, with what core needs to know of it. Nothing writes to it once it has been produced."""
@@ -29,7 +34,7 @@ class DeviceTensor:
     @staticmethod
     def wrap(array: DeviceArray, device: DeviceContext, owner: object = None) -> DeviceTensor:
         type = device.describe(array)
-        return DeviceTensor(array, type.dtype, type.shape, device, owner)  # type: ignore[arg-type]  # no symbols here
+        return DeviceTensor(array, type.dtype, resolved_shape(type), device, owner)
 
     @property
     def type(self) -> ValueType:

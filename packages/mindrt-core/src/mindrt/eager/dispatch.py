@@ -14,10 +14,10 @@ from mindrt.actors.context import OpContext
 from mindrt.actors.factory import Program
 from mindrt.actors.system import drive
 from mindrt.compiler.pipeline import Compiler
+from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import FunctionKernel
 from mindrt.device.memory import MemoryPool
-from mindrt.device.step import blame
 from mindrt.device.tensor import DeviceTensor
 from mindrt.eager.tensor import Tensor, kind_of
 from mindrt.eager.trees import Structure, flatten, rebuild
@@ -105,7 +105,7 @@ class _Call:
         try:
             self._compiler.device.synchronize(context)
         except Exception as error:
-            raise blame(error, self._steps[-1][0].place, "its kernel")  # noqa: B904 (blame sets the cause)
+            raise_blamed(error, self._steps[-1][0].place, "its kernel")
         return [tensors[value] for value in graph.outputs]
 
     def shortcut(self) -> Call | None:
