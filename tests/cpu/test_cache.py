@@ -1,6 +1,8 @@
 """The kernel cache on disk: a hit compiles nothing, and nothing that is wrong with it reaches the user."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -107,3 +109,54 @@ def test_llvm_leaves_resident_memory_and_still_compiles():
     release_llvm()
     assert resident() < before / 4
     assert "pthread_cond_wait" in assembly(write_routine(Work(), host_target(), str))
+
+
+CROWD = """
+import os, sys, threading
+import numpy as np
+import mindrt
+from mindrt import operators as op
+from mindrt_cpu.native import jit
+from tests.cpu.guarded import graph_of
+
+def serve(function=op.absolute):
+    x = np.arange(-50000, 50000, dtype=np.float32)
+    result = mindrt.load(graph_of(function, "float32[n]")).run({"input_0": x})["output_0"]
+    assert (result == getattr(np, function.name)(x)).all()
+
+def damage_and_serve(finished):
+    folder = os.path.join(os.environ["MINDRT_CACHE_DIR"], "cpu-kernels")
+    while not finished.is_set():
+        for name in os.listdir(folder):
+            if name.startswith("mindrt_"):
+                os.truncate(os.path.join(folder, name), 100)
+        serve()
+        with jit._lock:
+            jit._loaded.clear()
+
+serve(op.negative)
+finished = threading.Event()
+busy = threading.Thread(target=damage_and_serve, args=(finished,))
+busy.start()
+children = []
+for _ in range(4):
+    children.append(os.fork())
+    if not children[-1]:
+        for function in (op.sign, op.absolute, op.floor):
+            serve(function)
+        os._exit(0)
+statuses = [os.waitpid(child, 0)[1] for child in children]
+finished.set()
+busy.join()
+sys.exit(any(statuses))
+"""
+
+
+@pytest.mark.slow
+def test_children_forked_amid_compiling_share_a_cache_that_is_being_damaged(tmp_path, pytestconfig):
+    environment = {**os.environ, "MINDRT_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-W", "ignore", "-c", CROWD]
+    ended = subprocess.run(
+        command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, timeout=120, check=False
+    )
+    assert (ended.returncode, ended.stderr) == (0, b"")

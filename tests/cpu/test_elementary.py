@@ -14,6 +14,7 @@ from tests.cpu.direct import FUNCTIONS, mapped
 
 REFERENCES = {
     "exp": (np.exp, 2),
+    "expm1": (np.expm1, 4),
     "log": (np.log, 3),
     "log1p": (np.log1p, 4),
     "sin": (np.sin, 3),

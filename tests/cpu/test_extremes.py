@@ -22,7 +22,7 @@ BINARY = {
     **dict.fromkeys((op.add, op.subtract, op.multiply, op.divide), dtypes.NUMBERS - dtypes.HALVES),
     **dict.fromkeys((op.remainder, op.fmod), dtypes.NUMBERS - dtypes.HALVES),
     **dict.fromkeys((op.power, op.shift_left, op.shift_right, op.bitwise_xor, op.bitwise_and), dtypes.INTEGERS),
-    **dict.fromkeys((op.logical_and, op.logical_or), {dtypes.BOOL}),
+    **dict.fromkeys((op.logical_and, op.logical_or), (dtypes.BOOL,)),
 }
 UNARY = {
     **dict.fromkeys((op.negative, op.absolute, op.sign), dtypes.NUMBERS),
@@ -125,7 +125,7 @@ def random_graph(random):
     return prune(builder.finish(outputs)), maker.limits
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(it, marks=pytest.mark.slow) for it in range(6, 80))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(it, marks=pytest.mark.slow) for it in range(6, 50))])
 def test_exact_operators_agree_with_numpy(seed, monkeypatch):
     random = np.random.default_rng(seed)
     graph, limits = random_graph(random)

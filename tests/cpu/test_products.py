@@ -82,6 +82,15 @@ def test_a_few_columns(columns):
     check(lambda x: op.exp(op.matmul(x, weights("float32", 77, columns) / 9)), "float32[b, m, 77]", examples=12)
 
 
+@pytest.mark.parametrize("tiles", TILES)
+def test_float64(tiles):
+    def products(a, b, c):
+        packed = op.matmul(op.matmul(a, b), op.matrix_transpose(b)), op.matmul(c, weights("float64", 801, 37))
+        return *packed, op.matmul(op.matrix_transpose(a), a), op.matmul(c, weights("float64", 801, 1))
+
+    check(products, "float64[m, k]", "float64[k, n]", "float64[b, m, 801]", sizes=DEEP, tiles=tiles)
+
+
 def test_16_bit_operands():
     check(lambda a, b: op.matmul(a, op.matrix_transpose(b)), "float16[m, 70]", "float16[n, 70]")
 

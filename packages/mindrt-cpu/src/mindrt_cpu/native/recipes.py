@@ -2,7 +2,7 @@
 
 from mindrt.backend import Operator
 from mindrt.backend import operators as op
-from mindrt_cpu.native import recurrent
+from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import lines, scatter
 from mindrt_cpu.native.products import few_bits, floats, integers, thin_attention
 from mindrt_cpu.native.site import Recipe
@@ -14,6 +14,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.block_matmul: few_bits.RECIPE,
     op.attention: thin_attention.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
+    op.suppress_overlaps: suppression.RECIPE,
     **dict.fromkeys(lines.OPERATORS, lines.RECIPE),
     **dict.fromkeys(methods.OPERATORS, methods.RECIPE),
     **dict.fromkeys((op.lstm, op.gru, op.rnn), recurrent.RECIPE),

@@ -57,6 +57,16 @@ def exp_of_negative(x: Value) -> Value:
     return _polynomial(rest, _ROUGH_EXP) * (biased << 23).view(FLOAT32)
 
 
+def expm1(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("expm1", x)
+    rest, rounded = _reduce_exponent(clamp(x, -20.0, 89.0), _ROUNDER)
+    # Half the power of two, since the whole may overflow where the result does not.
+    half = _power_of_two(rounded - x.like(_ROUNDER).view(INT32) - 1)
+    result = multiply_add(half, rest * _polynomial(rest, _EXP[1:]), half - 0.5) * 2
+    return select(abs(x) < 2.0**-25, x, result)
+
+
 def log(x: Value) -> Value:
     if x.type.scalar != FLOAT32:
         return from_library("log", x)

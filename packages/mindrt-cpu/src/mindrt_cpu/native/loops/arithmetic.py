@@ -98,7 +98,7 @@ def _gelu(x: Value, *, approximate: bool) -> Value:
 
 _IN_THE_C_LIBRARY = (
     *(operators.tan, operators.asin, operators.acos, operators.atan, operators.atan2),
-    *(operators.sinh, operators.cosh, operators.asinh, operators.acosh, operators.atanh, operators.expm1),
+    *(operators.sinh, operators.cosh, operators.asinh, operators.acosh, operators.atanh),
 )
 
 ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
@@ -111,6 +111,7 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.rint: functools.partial(intrinsic, "rint"),
     operators.sqrt: functools.partial(intrinsic, "sqrt"),
     operators.exp: elementary.exp,
+    operators.expm1: elementary.expm1,
     operators.log: elementary.log,
     operators.log1p: elementary.log1p,
     operators.sin: elementary.sin,

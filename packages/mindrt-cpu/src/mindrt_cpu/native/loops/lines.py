@@ -9,7 +9,18 @@ from typing import cast
 
 from mindrt.backend import Dim, Operator, dims
 from mindrt.backend import operators as op
-from mindrt_cpu.native.codegen import Index, Pointer, Value, ceil_divide, maximum, minimum, select
+from mindrt_cpu.native.codegen import (
+    INT32,
+    INT64,
+    Index,
+    Pointer,
+    Value,
+    ceil_divide,
+    first_lanes,
+    maximum,
+    minimum,
+    select,
+)
 from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
 from mindrt_cpu.native.program import Description, KernelCode, Memory
 from mindrt_cpu.native.site import Recipe, Site
@@ -91,31 +102,39 @@ class PositionOfExtreme:
         length = k.size(self.lines.length)
         with self.lines.bundles(k, k.target.lanes) as bundle:
             source = bundle.start(self.lines.source, length)
-            first, stop = self._narrow_down(source, length) if self.lines.inner == 1 else (k.index(0), length)
-            best, position = k.variable(bundle.load(source, first)), k.variable(first.broadcast(bundle.lanes))
-            with k.loop(first + 1, stop) as place:
-                element = bundle.load(source, place)
-                wins = self._beats(element, best)
-                best.set(select(wins, element, best))
-                position.set(select(wins, place, position))
+            position = self._along(source, length) if self.lines.inner == 1 else self._across(bundle, source, length)
             bundle.start(self.result, 1).store(position, count=bundle.count)
 
     def _beats(self, element: Value, best: Value) -> Value:
         return ~(element <= best if self.greatest else element >= best) & best.equals(best)
 
-    def _narrow_down(self, line: Pointer, length: Value) -> tuple[Value, Value]:
-        """The start and end of a short stretch of a dense line that holds the answer."""
+    def _across(self, bundle: _Bundle, source: Pointer, length: Value) -> Value:
+        k = bundle.k
+        best, position = k.variable(bundle.load(source, 0)), k.variable(k.index(0).broadcast(bundle.lanes))
+        with k.loop(1, length) as place:
+            element = bundle.load(source, place)
+            wins = self._beats(element, best)
+            best.set(select(wins, element, best))
+            position.set(select(wins, place, position))
+        return position.get()
+
+    def _along(self, line: Pointer, length: Value) -> Value:
+        """Find the vector of a dense line that holds the answer, and then its lane."""
         k, width = line.code, 2 * line.code.target.lanes
         combine = REDUCTIONS[op.reduce_max if self.greatest else op.reduce_min].combine
-        found, best = k.variable(0), k.variable(line.load())
-        with k.when(length > width), k.loop(0, length, width) as start:
-            # The last stretch overlaps the one before it, whose elements cannot win again.
+        count = minimum(length, width)
+        winners = k.variable(select(first_lanes(count, width), line.load(width, count=count), line.load()))
+        found, best = k.variable(0), k.variable(winners.folded(combine))
+        with k.loop(width, length, width) as start:
+            # The last vector overlaps the one before it, whose elements cannot win again.
             first = minimum(start, length - width)
             elements = (line + first).load(width)
             with k.when(self._beats(elements, best).any(), likely=False):
                 found.set(first)
+                winners.set(elements)
                 best.set(elements.folded(combine))
-        return found.get(), minimum(found + width, length)
+        lanes = select(self._beats(best, winners), width, k.lane_numbers(width, INT32))
+        return found + lanes.folded(minimum).to(INT64)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ _STRIP_ROWS = 24
 _LEAST_WORK = 100_000
 """Multiply-adds that are worth handing to another thread."""
 _CHUNKS_PER_THREAD = 16
+_WIDEST_SUM = 8
+"""Bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,35 +102,49 @@ def split_product(
 
 
 def multiply_block(
-    k: KernelCode, block: Block, depth: Value, left: Callable[[Value, Value], Rows], right: Panels, results: Results
+    k: KernelCode,
+    block: Block,
+    depth: Value,
+    left: Callable[[Value, Value], Rows],
+    right: Panels,
+    results: Results,
+    most_steps: int = BLOCK_DEPTH,
 ) -> None:
-    """Compute a block. `left(start, length)` gives its rows for up to BLOCK_DEPTH steps from depth `start`."""
+    """Compute a block. `left(start, length)` gives its rows for up to `most_steps` from depth `start`."""
     width, end = k.target.panel_width, block.first_column + block.columns
-    room = k.scratch(UINT8, BLOCK_ROWS * BLOCK_COLUMNS * 4)
-    with _depths(k, depth) as span:
+    room = k.scratch(UINT8, BLOCK_ROWS * BLOCK_COLUMNS * _WIDEST_SUM)
+    with _depths(k, depth, most_steps) as span:
         rows = left(span.start, span.length)
         with k.blocks(block.first_column, end, width) as (column, count):
             # Sums wait for the next depths in a place of their own; finished ones reuse one that is in the cache.
-            place = select(depth > BLOCK_DEPTH, (column - block.first_column) * BLOCK_ROWS * 4, 0)
+            place = select(depth > most_steps, (column - block.first_column) * BLOCK_ROWS, 0)
             more_columns = column + width < end
             upcoming = right.origin(
                 select(more_columns | span.is_last, column + width, block.first_column),
                 select(more_columns, span.start, select(span.is_last, 0, span.start + span.length)),
             )
             panel = right.panel(column, count, span.start, span.length)
-            _multiply_strips(block, span, rows, panel, upcoming, room + place, results, (column, count))
+            sums = room.cast(sum_type(panel.element)) + place
+            _multiply_strips(block, span, rows, panel, upcoming, sums, results, (column, count))
 
 
 def multiply_columns(
-    k: KernelCode, block: Block, depth: Value, left: Callable[[Value, Value], Rows], right: Panels, results: Results
+    k: KernelCode,
+    block: Block,
+    depth: Value,
+    left: Callable[[Value, Value], Rows],
+    right: Panels,
+    results: Results,
+    most_steps: int,
 ) -> None:
     """Like `multiply_block`, but each panel is finished before the next, for an operand whose columns are dense.
 
     The block may have up to TALL_BLOCK_ROWS, and its rows should cost nothing to fetch.
     """
     width = k.target.panel_width
-    room = k.scratch(UINT8, TALL_BLOCK_ROWS * width * 4)
-    with k.blocks(block.first_column, block.first_column + block.columns, width) as columns, _depths(k, depth) as span:
+    room = k.scratch(UINT8, TALL_BLOCK_ROWS * width * _WIDEST_SUM)
+    end = block.first_column + block.columns
+    with k.blocks(block.first_column, end, width) as columns, _depths(k, depth, most_steps) as span:
         panel = right.panel(*columns, span.start, span.length)
         upcoming = right.origin(columns[0] + width, span.start)
         _multiply_strips(block, span, left(span.start, span.length), panel, upcoming, room, results, columns)
@@ -144,10 +160,10 @@ class _Span:
 
 
 @contextmanager
-def _depths(k: KernelCode, depth: Value) -> Iterator[_Span]:
+def _depths(k: KernelCode, depth: Value, most_steps: int) -> Iterator[_Span]:
     # An empty depth still takes one turn, which gives zeros.
-    with k.loop(0, maximum(depth, 1), BLOCK_DEPTH) as start:
-        length = minimum(depth - start, BLOCK_DEPTH)
+    with k.loop(0, maximum(depth, 1), most_steps) as start:
+        length = minimum(depth - start, most_steps)
         yield _Span(start, length, (start + length).equals(depth))
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from mindrt.backend import dims
-from mindrt_cpu.native.codegen import FLOAT32, Index, Pointer, Value, minimum
+from mindrt.backend import dims, dtypes
+from mindrt_cpu.native.codegen import Index, Pointer, Value, minimum
 from mindrt_cpu.native.products.blocks import (
     BLOCK_DEPTH,
     Block,
@@ -20,7 +20,6 @@ from mindrt_cpu.native.products.product import (
     Reading,
     ThinProduct,
     has_whole_rows,
-    not_float32,
     thin_or_tiled,
 )
 from mindrt_cpu.native.products.rowwise import multiply_row
@@ -69,7 +68,7 @@ class _CopiedRows:
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
         k, width, block = self.k, self.k.target.panel_width, self.block
-        panels = k.scratch(FLOAT32, STAGED_PITCH * _COPIED_COLUMNS)
+        panels = k.scratch(self.matrix.element.computed, STAGED_PITCH * _COPIED_COLUMNS)
         place = (column - block.first_column) & (_COPIED_COLUMNS - 1)
         with k.when(place.equals(0)), k.loop(0, length) as i:
             row = self.matrix + (start + i) * self.stride + column
@@ -92,7 +91,7 @@ class _GatheredColumns:
     across: Index
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
-        panel = self.k.scratch(FLOAT32, BLOCK_DEPTH * self.k.target.panel_width)
+        panel = self.k.scratch(self.matrix.element.computed, BLOCK_DEPTH * self.k.target.panel_width)
         corner = self.matrix + start * self.down + column * self.across
         gather_panel(panel, corner, lambda j: j * self.across, count, self.down, length)
         return panel
@@ -121,4 +120,8 @@ def _describe(site: Site) -> list[Description]:
     return [Product(site.shape, depth, FloatRows(left.view), Packed(right.packed()), site.epilogue())]
 
 
-RECIPE = Recipe(_describe, unless=not_float32)
+def _objection(site: Site) -> str | None:
+    return None if site.operands[0].dtype in dtypes.FLOATS else "native products take floats or bytes"
+
+
+RECIPE = Recipe(_describe, _objection)

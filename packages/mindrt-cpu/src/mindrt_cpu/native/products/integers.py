@@ -35,6 +35,7 @@ class _Centred:
 @dataclass(frozen=True)
 class _CentredRows(_Centred):
     is_copied = True
+    most_steps = BLOCK_DEPTH
 
     def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
         pairs, lanes = k.scratch(INT32, BLOCK_ROWS * STAGED_PITCH), 2 * k.target.lanes

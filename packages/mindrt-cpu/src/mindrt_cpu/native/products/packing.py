@@ -57,12 +57,14 @@ class Packer:
     def pack(self, matrices: Array) -> Held:
         """Matrices `[..., depth, columns]` as panels `[..., panel, depth, width]`, padded with zeros.
 
-        Floats are kept in 16 bits if that changes none of them. Integers must fit int16.
+        Float32 is kept in 16 bits if that changes no element. Integers must fit int16.
         """
         if matrices.dtype in dtypes.INTEGERS:
             fits_a_byte = matrices.min(initial=0) >= -128 and matrices.max(initial=0) < 128
             dtype = dtypes.INT8 if fits_a_byte else dtypes.INT16
             return self.as_panels(matrices, dtype, depths_per_step(element_of(dtype)))
+        if matrices.dtype == dtypes.FLOAT64:
+            return self.as_panels(matrices, dtypes.FLOAT64)
         if matrices.size < _WORTH_A_KERNEL:
             return self.as_panels(matrices, next(it for it in _candidates(matrices.dtype) if _holds(it, matrices)))
         sample = matrices.flat[:: matrices.size // _SAMPLE | 1]

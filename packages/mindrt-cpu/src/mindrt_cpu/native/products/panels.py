@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mindrt_cpu.native.codegen import FLOAT32, INT64, Code, Index, Pointer, Type, Value, is_number, minimum, select
+from mindrt_cpu.native.codegen import INT64, Code, Index, Pointer, Type, Value, is_number, minimum, select
 from mindrt_cpu.native.products.tile import Rows
 
 _GATHERED_DEPTHS = 32
@@ -13,7 +13,7 @@ _GATHERED_DEPTHS = 32
 
 
 def copy_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
-    """`source` as dense float32 rows, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
+    """`source` as dense rows of `staged`'s type, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
     k = staged.code
     if is_number(source.row_stride, 1) and not is_number(source.depth_stride, 1):
         copy_transposed(staged, pitch, source.start, source.depth_stride, rows, length)
@@ -51,7 +51,7 @@ class _CopyTransposed:
 def gather_panel(
     panel: Pointer, source: Pointer, start_of: Callable[[Value], Value], columns: Value, stride: Index, depth: Index
 ) -> None:
-    """Fill a float32 panel whose column `j` runs from `source + start_of(j)` in steps of `stride`.
+    """Fill a panel whose column `j` runs from `source + start_of(j)` in steps of `stride`.
 
     Past `columns`, of which there is at least one, the last is repeated.
     """
@@ -59,25 +59,26 @@ def gather_panel(
     starts = k.stack(INT64, k.target.panel_width)
     with k.loop(0, k.target.panel_width) as column:
         starts[column] = start_of(minimum(column, columns - 1))
-    k.call(_GatherPanel(source.element), panel, source, starts, stride, depth)
+    k.call(_GatherPanel(panel.element, source.element), panel, source, starts, stride, depth)
 
 
 @dataclass(frozen=True)
 class _GatherPanel:
-    element: Type
+    target: Type
+    source: Type
 
     def emit(self, k: Code) -> None:
         panel_address, source_address, starts_address, stride, depth = k.parameters(5)
-        panel, source = k.pointer(panel_address, FLOAT32), k.pointer(source_address, self.element)
+        panel, source = k.pointer(panel_address, self.target), k.pointer(source_address, self.source)
         starts, lanes, width = k.pointer(starts_address, INT64), k.target.lanes, k.target.panel_width
         whole = (depth & -4) * stride.equals(1).to(INT64)
         with k.blocks(0, whole, _GATHERED_DEPTHS) as (start, length), k.loop(0, width, lanes) as first:
             columns = [(source + starts[first + lane]).pinned() for lane in range(lanes)]
             with k.loop(start, start + length, 4) as i:
-                for offset, vector in enumerate(transpose_fours([(it + i).load(4).to(FLOAT32) for it in columns])):
+                for offset, vector in enumerate(transpose_fours([(it + i).load(4).to(self.target) for it in columns])):
                     (panel + (i + offset) * width + first).store(vector)
         with k.loop(whole, depth) as i, k.loop(0, width) as column:
-            panel[i * width + column] = source[starts[column] + i * stride].to(FLOAT32)
+            panel[i * width + column] = source[starts[column] + i * stride].to(self.target)
 
 
 def transpose_fours(fours: Sequence[Value]) -> list[Value]:

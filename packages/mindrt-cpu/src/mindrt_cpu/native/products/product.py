@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from mindrt.backend import Dim, DType, dims, dtypes
-from mindrt_cpu.native.codegen import FLOAT32, INT64, Pointer, Value, ceil_divide, clamp, minimum
+from mindrt_cpu.native.codegen import INT64, Pointer, Value, ceil_divide, clamp, minimum
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.blocks import (
     BLOCK_DEPTH,
@@ -52,6 +52,10 @@ class Left(Protocol):
     @property
     def is_copied(self) -> bool: ...
 
+    @property
+    def most_steps(self) -> int:
+        """How deep a block of its rows may be, and still stay in the cache."""
+
     def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
         """A block's rows for `length` steps from depth `start`."""
 
@@ -73,7 +77,7 @@ class ThinRight(Right, Protocol):
         """How many columns it wants at a time. They start at a multiple of this."""
 
     def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
-        """Add to `sums` the product of a dense float32 row with a block's columns."""
+        """Add to `sums` the product of a dense row of their type with a block's columns."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,8 @@ class Product:
         )
         results = BatchResults(k, self.epilogue, block.batch, is_whole=self.shape[-1] % k.target.panel_width == 0)
         multiply = multiply_columns if by_columns else multiply_block
-        multiply(k, block, steps, partial(self.left.rows, k, block), self.right.panels(k, block, steps), results)
+        left, right = partial(self.left.rows, k, block), self.right.panels(k, block, steps)
+        multiply(k, block, steps, left, right, results, self.left.most_steps)
 
 
 @dataclass(frozen=True)
@@ -122,10 +127,10 @@ class ThinProduct:
             *batch, ceil_divide(columns, breadth) * ((rows > 0) & (rows <= self.most_rows)).to(INT64)
         )
         first, count = part * breadth, minimum(columns - part * breadth, breadth)
-        sums = k.scratch(FLOAT32, _THIN_CHUNK_COLUMNS)
+        sums = k.scratch(self.left.view.element.computed, _THIN_CHUNK_COLUMNS)
         with k.loop(0, rows) as row:
             with k.loop(0, count, lanes) as column:
-                (sums + column).store(k.constant(0, FLOAT32.times(lanes)))
+                (sums + column).store(k.constant(0, sums.element.times(lanes)))
             block = Block(position, row, k.index(1), first, count)
             self.right.multiply(k, sums, self.left.row(k, position, row, depth), depth, block)
             with k.blocks(0, count, lanes) as (column, present):
@@ -152,25 +157,30 @@ class BatchResults:
 
 @dataclass(frozen=True)
 class FloatRows:
-    """Dense float32 rows are read where they lie, and others are copied."""
+    """Dense rows are read where they lie, unless they have 16 bits. Others are copied."""
 
     view: View
 
     @property
     def is_copied(self) -> bool:
-        return self.view.element != FLOAT32 or self.view.strides[-1] != 1
+        return self.view.element.bits == 16 or self.view.strides[-1] != 1
+
+    @property
+    def most_steps(self) -> int:
+        return BLOCK_DEPTH * 32 // self.view.element.computed.bits
 
     def rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
         rows = Rows(self.view.at(k, *block.batch, block.first_row, start), *map(k.stride, self.view.strides[-2:]))
         if not self.is_copied:
             return rows
-        return copy_rows(k.scratch(FLOAT32, BLOCK_ROWS * STAGED_PITCH), STAGED_PITCH, rows, block.rows, length)
+        staged = k.scratch(self.view.element.computed, BLOCK_ROWS * STAGED_PITCH)
+        return copy_rows(staged, STAGED_PITCH, rows, block.rows, length)
 
     def row(self, k: KernelCode, batch: Sequence[Value], row: Value, depth: Value) -> Pointer:
         source = Rows(self.view.at(k, *batch, row), 0, k.stride(self.view.strides[-1]))
-        return (
-            copy_rows(k.scratch(FLOAT32, _LONGEST_STAGED_ROW), 0, source, 1, depth) if self.is_copied else source
-        ).start
+        if self.is_copied:
+            source = copy_rows(k.scratch(self.view.element.computed, _LONGEST_STAGED_ROW), 0, source, 1, depth)
+        return source.start
 
 
 @dataclass(frozen=True)
@@ -199,7 +209,7 @@ def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Des
 
 def has_whole_rows(dtype: DType, stride: Dim, depth: Dim) -> bool:
     """Whether `FloatRows.row` can give such rows."""
-    return (dtype == dtypes.FLOAT32 and stride == 1) or dims.at_most(depth, _LONGEST_STAGED_ROW)
+    return (dtype not in dtypes.HALVES and stride == 1) or dims.at_most(depth, _LONGEST_STAGED_ROW)
 
 
 def not_float32(site: Site) -> str | None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from mindrt_cpu.native.codegen import (
     CACHE_LINE,
-    FLOAT32,
     Code,
     Index,
     Pointer,
@@ -40,12 +39,12 @@ class _Dots:
 
     def emit(self, k: Code) -> None:
         sums_address, row_address, matrix_address, stride, depth, columns = k.parameters(6)
-        sums, row = k.pointer(sums_address, FLOAT32), k.pointer(row_address, FLOAT32)
-        lanes, matrix = k.target.lanes, k.pointer(matrix_address, self.element)
+        sums, row = (k.pointer(it, self.element.computed) for it in (sums_address, row_address))
+        lanes, matrix = k.target.lanes * 32 // sums.element.bits, k.pointer(matrix_address, self.element)
         streams, whole = min(_STREAMS, lanes), depth & -lanes
         with k.loop(0, columns, streams) as first:
             starts = [(matrix + minimum(first + it, columns - 1) * stride).pinned() for it in range(streams)]
-            totals = [k.variable(k.constant(0, FLOAT32.times(lanes))) for _ in starts]
+            totals = [k.variable(k.constant(0, sums.element.times(lanes))) for _ in starts]
             upcoming = matrix + (first + 2 * streams) * stride
             with k.loop(0, whole, lanes) as i:
                 for offset in range(0, streams * lanes, CACHE_LINE // self.element.itemsize):
@@ -77,8 +76,8 @@ class _Combination:
 
     def emit(self, k: Code) -> None:
         sums_address, row_address, matrix_address, stride, depth, columns = k.parameters(6)
-        sums, row = k.pointer(sums_address, FLOAT32), k.pointer(row_address, FLOAT32)
-        lanes, matrix = k.target.lanes, k.pointer(matrix_address, self.element)
+        sums, row = (k.pointer(it, self.element.computed) for it in (sums_address, row_address))
+        lanes, matrix = k.target.lanes * 32 // sums.element.bits, k.pointer(matrix_address, self.element)
         whole_depth, whole_columns = depth & -_STREAMS, columns & -lanes
         for streams, start, stop in ((_STREAMS, k.index(0), whole_depth), (1, whole_depth, depth)):
             with k.loop(start, stop, streams) as first:

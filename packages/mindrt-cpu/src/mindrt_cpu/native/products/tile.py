@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from mindrt_cpu.native.codegen import (
     CACHE_LINE,
     FLOAT32,
+    FLOAT64,
     INT16,
     INT32,
     UINT8,
@@ -39,7 +40,12 @@ _UNROLLED = 4
 
 def sum_type(panel_element: Type) -> Type:
     """The type of the sums, and of the left operand's elements."""
-    return FLOAT32 if panel_element.is_float else INT32
+    return panel_element.computed if panel_element.is_float else INT32
+
+
+def _most_rows(k: Code, panel_element: Type) -> int:
+    """A row of float64 sums takes twice the registers."""
+    return k.target.tile_rows // 2 if panel_element == FLOAT64 else k.target.tile_rows
 
 
 def depths_per_step(panel_element: Type) -> int:
@@ -51,13 +57,22 @@ class Tile:
     """`rows` by `target.panel_width` sums, held in registers."""
 
     def __init__(self, k: Code, rows: int, element: Type = FLOAT32) -> None:
-        self._lanes, self._vectors = k.target.lanes, k.target.tile_vectors
+        self._lanes = k.target.lanes * 32 // element.bits
+        self._vectors = k.target.panel_width // self._lanes
         zero = k.constant(0, element.times(self._lanes))
         self.sums = [[k.variable(zero) for _ in range(self._vectors)] for _ in range(rows)]
 
     def step(self, left: Sequence[Pointer], panel: Pointer) -> None:
         """Add the products of one element of each row with one step of a panel."""
         count = self._lanes * depths_per_step(panel.element)
+        if panel.element == FLOAT64:
+            # Registers are left for an element of each of its few rows, but not for a whole step of the panel.
+            factors = [element.load().broadcast(count) for element in left]
+            for place, totals in enumerate(zip(*self.sums, strict=True)):
+                vector = (panel + place * count).load(count)
+                for factor, total in zip(factors, totals, strict=True):
+                    total.set(multiply_add(factor, vector, total))
+            return
         right = [(panel + vector * count).load(count) for vector in range(self._vectors)]
         for element, totals in zip(left, self.sums, strict=True):
             factor = element.load().broadcast(self._lanes)
@@ -123,9 +138,8 @@ def multiply_panel(
     sums.code.call(routine, sums, rows, depth, accumulate, *operands)
 
 
-def next_tile_rows(k: Code, remaining: Value) -> Value:
+def _next_tile_rows(remaining: Value, most: int) -> Value:
     """The last two tiles share their rows evenly: a tile of very few would wait on the latency of its sums."""
-    most = k.target.tile_rows
     return select((remaining > most) & (remaining < 2 * most), (remaining + 1) >> 1, minimum(remaining, most))
 
 
@@ -143,10 +157,10 @@ class _MultiplyPanel:
         total_type, panel = sum_type(self.element), k.pointer(panel_address, self.element)
         done, ahead = k.variable(0), k.variable(ahead_address)
         with k.loop_while(lambda: done < rows):
-            height = next_tile_rows(k, rows - done)
+            height = _next_tile_rows(rows - done, _most_rows(k, self.element))
             left = k.pointer(left_address, total_type) + done * row_stride
             sums = k.pointer(sums_address, total_type) + done * k.target.panel_width
-            for tile_rows in range(k.target.tile_rows, 0, -1):
+            for tile_rows in range(_most_rows(k, self.element), 0, -1):
                 with k.when(height.equals(tile_rows)):
                     tile = Tile(k, tile_rows, total_type)
                     with k.when(accumulate.differs(0)):
@@ -168,7 +182,7 @@ class _MultiplyPanel:
         unrolled = _UNROLLED if depths_per_step(self.element) == 1 else 1
         whole = depth & -unrolled
         # A low tile has too few sums to hide their latency, so a second one takes every other step.
-        is_low = unrolled > 1 and 2 * len(rows) < k.target.tile_rows
+        is_low = unrolled > 1 and 2 * len(rows) < _most_rows(k, self.element)
         turns = [tile, Tile(k, len(rows), sum_type(self.element))] if is_low else [tile]
         with k.loop(0, whole, unrolled) as first:
             upcoming = k.pointer(ahead, UINT8)
