@@ -34,7 +34,7 @@ def _survivors(boxes: Array, ranking: Array, most_overlap: Array, limit: int) ->
         kept = np.concatenate([kept, block[alive]])
         if len(kept) >= limit:
             break
-    return kept[: max(limit, 0)]
+    return kept[:limit]
 
 
 @kernel(op.suppress_overlaps, widen=True)
@@ -42,13 +42,13 @@ def suppress_overlaps(boxes: Array, scores: Array, most_overlap: Array, least_sc
     first, second = boxes.mT[:, :2], boxes.mT[:, 2:]
     areas = np.abs(second - first).prod(axis=1, keepdims=True)
     columns = np.concatenate([np.minimum(first, second), np.maximum(first, second), areas], axis=1)
-    eligible, rows = scores > least_score, [np.empty((0, 3), np.int64)]
+    eligible, result = scores > least_score, np.full((*scores.shape[:2], limit), -1, np.int64)
     for image, category in np.argwhere(eligible.any(axis=-1)):
         candidates = np.flatnonzero(eligible[image, category])
         ranking = candidates[np.argsort(-scores[image, category, candidates], stable=True)]
         kept = _survivors(columns[image], ranking, most_overlap, limit)
-        rows.append(np.stack(np.broadcast_arrays(image, category, kept), axis=1))
-    return np.concatenate(rows)
+        result[image, category, : len(kept)] = kept
+    return result
 
 
 def _spans(weights: Array) -> list[slice]:

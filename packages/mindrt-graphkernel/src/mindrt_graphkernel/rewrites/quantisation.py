@@ -27,7 +27,7 @@ _HALF_OF_INT32 = 2**30
 
 
 def multiply_bytes(graph: Graph, callback: Callback) -> Graph:
-    """What no product takes as bytes is then opened up, so that later rules see constant floats and plain arithmetic."""
+    """What no product takes as bytes is opened up, so that later rules see constant floats and plain arithmetic."""
     if not any(node.operator is op.dequantize_bytes for node in graph.nodes):
         return graph
     graph = rules.apply(graph, callback)

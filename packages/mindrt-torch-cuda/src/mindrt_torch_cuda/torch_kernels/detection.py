@@ -25,8 +25,5 @@ def suppress_overlaps(
         shared = (torch.minimum(high, best_high) - torch.maximum(low, best_low)).clamp(min=0).prod(3)
         overlapping = shared / (area + area.take_along_dim(best, 2) - shared) > widened(most_overlap)
         remaining = (remaining & ~overlapping).scatter(2, best, False)
-    if not rounds:
-        return torch.empty((0, 3), dtype=torch.int64, device=boxes.device)
-    chosen = torch.cat(rounds, 2)
-    image, category, rank = (chosen >= 0).nonzero(as_tuple=True)
-    return torch.stack((image, category, chosen[image, category, rank]), 1)
+    unused = torch.full((*scores.shape[:2], limit - len(rounds)), -1, device=boxes.device)
+    return torch.cat([*rounds, unused], 2)

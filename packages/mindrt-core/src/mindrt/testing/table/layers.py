@@ -76,14 +76,14 @@ def _suppressed(boxes: Array, scores: Array, most_overlap: Array, least_score: A
         shared = np.prod(np.clip(np.minimum(a_high, b_high) - np.maximum(a_low, b_low), 0, None))
         return float(shared / (np.prod(a_high - a_low) + np.prod(b_high - b_low) - shared))
 
-    rows = []
+    result = np.full((*scores.shape[:2], limit), -1, np.int64)
     for image, category in np.ndindex(scores.shape[:2]):
         kept: list[int] = []
         for box in np.argsort(-scores[image, category]):
             apart = all(overlap(boxes[image, box], boxes[image, other]) <= most_overlap for other in kept)
             kept += [box] if apart and scores[image, category, box] > least_score else []
-        rows += [(image, category, box) for box in kept[:limit]]
-    return np.array(rows, np.int64).reshape(-1, 3)
+        result[image, category, : len(kept)] = kept[:limit]
+    return result
 
 
 def _regions(draw: Draw) -> Iterator[Sample]:
@@ -118,7 +118,7 @@ CASES = (
     Case(
         op.suppress_overlaps,
         {FLOAT32},
-        lambda draw: [sample(draw(2, 20, 4), draw(2, 3, 20), draw.of(0.1), draw.of(-0.5), limit=5)],
+        lambda draw: [sample(draw(2, 20, 4), draw(2, 3, 20), draw.of(0.1), draw.of(-0.5), limit=n) for n in (5, 20)],
         _suppressed,
     ),
     Case(

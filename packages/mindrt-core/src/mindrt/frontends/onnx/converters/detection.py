@@ -143,9 +143,13 @@ def non_max_suppression(
         centres, sides = op.split(boxes, 2, (2, 2))
         half = op.multiply(sides, 0.5)
         boxes = op.concat(op.subtract(centres, half), op.add(centres, half), axis=2)
-    count = dim_of(limit) if limit else 0
+    count = dims.maximum(dims.minimum(dim_of(limit), boxes.shape[1]), 0) if limit else 0
     thresholds = (
         as_scalar(given) if given else constant(default, boxes.dtype)
         for given, default in ((most_overlap, 0.0), (least_score, -math.inf))
     )
-    return op.suppress_overlaps(boxes, scores, *thresholds, limit=count)
+    ranked = op.suppress_overlaps(boxes, scores, *thresholds, limit=count)
+    flat = op.reshape(ranked, shape=(ranked.type.size,))
+    kept = op.nonzero(op.less_equal(0, flat))
+    group, classes = op.divide(kept, op.scalar_of(count)), op.scalar_of(ranked.shape[1])
+    return op.stack([op.divide(group, classes), op.remainder(group, classes), op.take(flat, kept, axis=0)], 1)
