@@ -177,12 +177,21 @@ def multi_head_attention(
 def _cached(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
     """A cache of `capacity` rows: for each sequence its past up to `starts`, then the `new` rows, then zeros."""
     batch, heads, length, size = new.shape
-    rows = op.concat(*filter(None, (past, new)), op.full((batch, heads, 1, size), 0, new.dtype), axis=2)
-    count, place = rows.shape[2], op.expand_dims(op.iota(size=capacity), 1)
-    later = op.minimum(op.add(op.subtract(place, starts), op.scalar_of(count - 1 - length)), op.scalar_of(count - 1))
-    planes = op.reshape(op.arange(0, batch * heads, count), shape=(batch, heads, 1, 1))
-    chosen = op.squeeze(op.add(planes, op.where(op.less(place, starts), place, later)), 3)
-    return op.take(op.reshape(rows, shape=(batch * heads * count, size)), chosen, axis=0)
+    rows = op.concat(new, op.full((batch, heads, 1, size), 0, new.dtype), axis=2)
+
+    def after_start(first: Dim, count: Dim) -> Value:
+        return op.subtract(op.expand_dims(op.arange(first, count), 1), starts)
+
+    def new_rows(places: Value) -> Value:
+        chosen = op.minimum(op.relu(places), op.scalar_of(length))
+        return op.take_along_axis(rows, op.broadcast_to(chosen, shape=(batch, heads, places.shape[2], size)), axis=2)
+
+    if past is None:
+        return new_rows(after_start(0, capacity))
+    # Only the few new rows are gathered, so the past is read once, on its way into the result.
+    known = past.shape[2]
+    within, beyond = after_start(0, known), after_start(known, capacity - known)
+    return op.concat(op.where(op.less(within, 0), past, new_rows(within)), new_rows(beyond), axis=2)
 
 
 def _checked(numbers: Value, most: Dim) -> Value:
