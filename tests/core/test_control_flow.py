@@ -10,7 +10,7 @@ from mindrt import operators as op
 from mindrt import ops
 from mindrt.actors.context import Frame
 from mindrt.backend import constant, dtypes
-from tests.core.probe import STRATEGIES, Probe, floats, graph_of, named, only
+from tests.core.probe import PATIENCE, STRATEGIES, Probe, floats, graph_of, named, only, raiser
 
 strategies = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -125,3 +125,13 @@ def test_a_declined_composite_is_decomposed_first():
     np.testing.assert_allclose(only(model.run({"x": floats(0, 1)})), [0.5, 1 / (1 + np.exp(-1))], rtol=1e-6)
     assert model.explain().count(" on probe") == 3
     assert model.explain().count(" on cpu") == 1
+
+
+def test_an_endless_loop_gives_the_other_actors_their_turn():
+    def build(x):
+        endless = op.loop(constant(2**62), constant(True), [x], lambda trip, going, y: [going, op.negative(y)])
+        op.python_call.many(function=raiser(KeyError()), count=0)
+        return endless
+
+    with pytest.raises(mindrt.RunError, match="the function failed with KeyError"):
+        Probe().load(graph_of(build, x=["n"])).run({"x": [1]}, timeout=PATIENCE)

@@ -88,3 +88,66 @@ def test_devices_are_never_mixed_or_guessed():
         x + y
     with pytest.raises(mindrt.DeviceError, match="no device 'abacus'"):
         mindrt.tensor([1.0], device="abacus")
+
+
+def test_numpy_takes_a_tensor_for_an_array():
+    array = floats(1, -2, 3)
+    x = mindrt.tensor(array)
+    for function in (np.abs, np.tanh, np.sum, np.mean, np.max, np.min, np.all, np.any, np.argmax, np.argmin):
+        np.testing.assert_allclose(function(x), function(array), rtol=1e-6, strict=True)
+    for mixed in (array * x, array @ x, array < x, np.float32(2) - x):
+        assert type(mixed) is mindrt.Tensor
+
+
+def test_a_tensor_has_pythons_manners():
+    x = mindrt.tensor([[1.25, 2.5]])
+    assert (f"{x.sum():.1f}", round(x.max() + 0.25), 2.5 in x, 3 in x) == ("3.8", 3, True, False)
+    assert x not in (None, "auto")
+
+
+def test_calls_that_look_alike_do_not_share_kernels():
+    low, high = mindrt.tensor([0.0]), mindrt.tensor([5.0])
+    assert (ops.clip(low, high).tolist(), ops.clip(2, low, high).tolist()) == ([5], [2])
+
+
+def test_a_long_list_is_data_and_no_part_of_a_key(selections):
+    rows, x = [list(range(100)), list(range(100, 0, -1))], mindrt.tensor(np.arange(101 * 101).reshape(101, 101))
+    for shift in (0, 1):
+        assert (x[0] + [shift] * 101).tolist() == list(range(shift, 101 + shift))
+    assert len(selections) == 2
+    assert x[rows[0], rows[1]].tolist() == x.numpy()[rows[0], rows[1]].tolist()
+    assert ops.stack(rows).tolist() == rows
+    assert ops.concat([rows[0], [7]]).tolist() == [*rows[0], 7]
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+def test_a_write_through_dlpack_changes_no_later_result(device):
+    for _ in range(3):
+        for make in (lambda: ops.zeros(2, device=device), lambda: ops.asarray([0.0, 0.0], device=device)):
+            shared = torch.from_dlpack(make())
+            assert shared.tolist() == [0, 0]
+            shared[0] = 9
+
+
+def test_the_device_reads_what_numpy_cannot():
+    x = mindrt.tensor(torch.tensor([1.5], dtype=torch.bfloat16), device="torch-cpu")
+    assert (x.dtype, (x + torch.ones(1, requires_grad=True)).tolist()) == (ops.bfloat16, [2.5])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: x + {"a": 1}, "this dict holds"),
+        (lambda x: x[0, 7], r"index 7 is out of range for axis 1 of float64\[2, 3\]"),
+        (lambda x: x[None, 1, -4], r"index -4 is out of range for axis 1"),
+        (lambda x: ops.arange(0, np.inf), "cannot count from 0.0 to inf"),
+        (lambda x: mindrt.tensor([300], dtype="uint8"), "do not all fit uint8"),
+        (lambda x: mindrt.tensor(x, device=["cpu"]), "device must be a name"),
+        (lambda x: ops.python_call(np.sum, x, results=-1), "a count of results"),
+        (lambda x: mindrt.jit("cpu"), "jit takes a function"),
+        (lambda x: mindrt.jit(abs, plugins=x.dtype.type), "plugins must be a list"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(mindrt.InputError, match=message):
+        call(mindrt.tensor(np.ones((2, 3))))

@@ -2,13 +2,14 @@
 
 import gc
 
+import numpy as np
 import pytest
 
 import mindrt
 from mindrt import operators as op
 from mindrt.backend import KernelCallbacks, hookimpl
 from mindrt.ir import defer
-from tests.core.probe import PATIENCE, STRATEGIES, Probe, floats, graph_of, named, raiser
+from tests.core.probe import PATIENCE, STRATEGIES, Probe, chain, floats, graph_of, named, raiser
 
 
 def build(x, y, untyped):
@@ -79,3 +80,16 @@ def test_an_error_that_is_kept_holds_no_buffer():
         model.run(GOOD)
     assert isinstance(kept.value.__cause__, ZeroDivisionError)
     assert not probe.alive
+
+
+def test_a_failed_run_leaves_the_exception_that_its_caller_is_handling_alone():
+    def fail(secret):
+        raise KeyError
+
+    try:
+        fail("kept")
+    except KeyError as outer:
+        with pytest.raises(mindrt.InputError):
+            Probe().load(chain(1)).run({"x": np.ones((1, 1), np.float32)})
+        variables = outer.__traceback__.tb_next.tb_frame.f_locals
+    assert variables == {"secret": "kept"}

@@ -8,8 +8,8 @@ import pytest
 import mindrt
 from mindrt import operators as op
 from mindrt import ops
-from mindrt.observers import NanCheck, Profiler
-from tests.core.probe import STRATEGIES, floats, graph_of, named, only
+from mindrt.observers import NanCheck, Observer, Profiler
+from tests.core.probe import STRATEGIES, Probe, chain, floats, graph_of, named, only
 from tests.smoke.tiny import tiny_feeds, tiny_model
 
 
@@ -73,3 +73,27 @@ def test_what_is_no_observer_is_refused():
     for observers in (Profiler(), [Profiler], ["profile"]):
         with pytest.raises(mindrt.InputError, match="observers must be a list"):
             mindrt.load(tiny_model()).run(tiny_feeds(1, 1), observers=observers)
+
+
+class Counter(Observer):
+    finished = 0
+
+    def mindrt_run_finished(self, context):
+        self.finished += 1
+
+
+def test_an_observer_of_ones_own_is_a_plugin_as_it_stands():
+    counter = Counter()
+    Probe().load(chain(1), plugins=[counter]).run({"x": [1]})
+    assert counter.finished == 1
+
+
+def test_every_observer_hears_of_the_end_though_one_raises():
+    class Broken(Observer):
+        def mindrt_run_finished(self, context):
+            raise KeyError
+
+    observers = [Counter(), Broken(), Counter()]
+    with pytest.raises(mindrt.RunError, match=r"the end of the run.*KeyError"):
+        Probe().load(chain(1)).run({"x": [1]}, observers=observers)
+    assert (observers[0].finished, observers[2].finished) == (1, 1)

@@ -1,11 +1,13 @@
 """submit, deadlines, cancellation, limits, pickling, fork and Ctrl-C."""
 
+import array
 import asyncio
 import gc
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import weakref
 from concurrent import futures
@@ -15,7 +17,7 @@ import pytest
 
 import mindrt
 from mindrt import operators as op
-from mindrt.actors.workers import WORKERS
+from mindrt.actors.workers import WORKERS, Workers
 from mindrt.backend import constant
 from tests.core.probe import PATIENCE, Gate, Probe, chain, floats, graph_of, named, only
 from tests.smoke.tiny import tiny_feeds, tiny_model
@@ -213,3 +215,34 @@ def test_a_dropped_model_is_collected():
     del model
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("buffer", [lambda x: x, memoryview])
+def test_submit_copies_any_kind_of_buffer(held, buffer):
+    probe, gate = held
+    numbers = array.array("f", [1, 2])
+    future = probe.load(chain(1)).submit({"x": buffer(numbers)})
+    numbers[0] = 9
+    gate.open()
+    assert only(future.result(PATIENCE)).tolist() == [-1, -2]
+
+
+def test_a_slow_callback_does_not_delay_another_deadline(held):
+    probe, _ = held
+    model, callback = probe.load(chain(1)), Gate()
+    model.submit(X, timeout=0.3).add_done_callback(callback)
+    callback.wait()
+    assert isinstance(model.submit(X, timeout=0.01).exception(PATIENCE / 2), mindrt.DeadlineExceeded)
+    callback.open()
+
+
+def test_a_worker_outlives_a_callback_that_exits(caplog):
+    workers, done = Workers(1), threading.Event()
+    for work in (sys.exit, done.set):
+        workers.add(type("Job", (), {"work": staticmethod(work)})())
+    assert done.wait(PATIENCE)
+    assert "SystemExit" in caplog.text
+
+
+def test_a_timeout_too_large_for_a_float_is_none():
+    assert only(Probe().load(chain(1)).run(X, timeout=10**400)).tolist() == [-1, -2]

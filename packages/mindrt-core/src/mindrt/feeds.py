@@ -9,7 +9,7 @@ import numpy as np
 
 from mindrt.device.context import DeviceContext
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.tensor import Tensor, as_array
+from mindrt.eager.tensor import Tensor, as_array, is_foreign
 from mindrt.errors import InputError
 from mindrt.ir import dtypes
 from mindrt.ir.signature import Signature, TensorType
@@ -73,8 +73,7 @@ def to_device(name: str, feed: object, declared: TensorType, device: DeviceConte
 def _convert(feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
     if isinstance(feed, Tensor) and feed.device == device.name:
         return feed._as_device_tensor(device)
-    foreign = hasattr(feed, "__dlpack__") and not isinstance(feed, np.ndarray | Tensor)
-    if foreign and (adopted := device.adopt(feed)) is not None:
+    if is_foreign(feed) and (adopted := device.adopt(feed)) is not None:
         tensor = DeviceTensor.wrap(adopted, device)
         if tensor.dtype not in dtypes.ALL:
             raise InputError(f"{tensor.dtype} is not a dtype that mindrt has.")

@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Unpack, cast, overload
+from typing import Any, NamedTuple, Unpack, overload
+
+import numpy as np
 
 from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.any_type import AnyTypeKernelActor, Key
@@ -17,15 +20,15 @@ from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.compiler.templates import input_for
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.dispatch import upload
+from mindrt.eager.dispatch import host_array, upload
 from mindrt.eager.tensor import Tensor, as_array
-from mindrt.eager.trees import Container, Structure, flatten, rebuild
+from mindrt.eager.trees import Container, Fixed, Structure, flatten, rebuild, rebuild_call
 from mindrt.errors import InputError
 from mindrt.feeds import to_device
 from mindrt.frontends.tracing import NeedsArguments, Traced, is_tracing
 from mindrt.hooks.observer import Observer, check_observers
 from mindrt.hooks.registry import Registry
-from mindrt.ir import Builder, Demand, Graph, Value, printable
+from mindrt.ir import Builder, Demand, Graph, Value, dtypes, printable
 from mindrt.ir.signature import TensorType
 from mindrt.ops.control import is_result
 from mindrt.ops.definition import DEFAULT_DEVICE, is_array, value_of
@@ -41,9 +44,14 @@ _ANY = TensorType(None, None)
 
 def tensor(data: object, *, dtype: object = None, device: str | None = None) -> Tensor:
     """A copy of an array, a nested list, a number or a DLPack object on a device: by default its own, or "cpu"."""
-    array = as_array(data)
-    array = array if dtype is None else array.astype(dtype_of(dtype))
-    return upload(array, device or (data.device if isinstance(data, Tensor) else DEFAULT_DEVICE))
+    if not isinstance(device, str | None):
+        raise InputError(f"device must be a name such as 'cpu', not {device!r}.")
+    device = device or (data.device if isinstance(data, Tensor) else DEFAULT_DEVICE)
+    array, wanted = host_array(data, device), None if dtype is None else dtype_of(dtype)
+    if isinstance(data, list | tuple | int) and array.dtype in dtypes.INTEGERS and wanted in dtypes.INTEGERS:
+        # As in NumPy, Python's integers must fit, whereas an array's wrap round.
+        array = as_array(array, wanted)
+    return upload(np.asarray(array, wanted), device)
 
 
 @overload
@@ -65,6 +73,16 @@ class _TracedActors(ActorSet):
     results: Structure
 
 
+class _Form(NamedTuple):
+    """All that a trace depends on, except for the dtypes and ranks of its inputs."""
+
+    runner: Runner
+    unfused: bool
+    structure: Structure
+    leaves: tuple[Fixed | bool, ...]
+    """A number that Python has needed, or for an input whether it is a number."""
+
+
 class Function:
     """A function under `jit`. It takes arrays, Tensors and numbers, in any nesting, and returns Tensors.
 
@@ -73,12 +91,14 @@ class Function:
     """
 
     def __init__(self, function: Callable[..., object], options: Options, follows_tensors: bool) -> None:
+        if not callable(function):
+            raise InputError(f"jit takes a function, not {function!r}. Its options go by keyword.")
         update_wrapper(self, function)
         self._function, self._options, self._follows_tensors = function, options, follows_tensors
         self._runners = OnceCache[Runner](_MOST_DEVICES)
-        self._actors = OnceCache[AnyTypeKernelActor[Any, Any]](_MOST_SIGNATURES)
-        self._fixed: frozenset[int] = frozenset()
-        """Which of the arguments' numbers Python has needed, counted in order."""
+        self._actors = OnceCache[AnyTypeKernelActor[_TracedActors]](_MOST_SIGNATURES)
+        self._needed = OnceCache[set[int]](_MOST_SIGNATURES)
+        """For each structure of the arguments, the positions of the numbers among its leaves that Python has needed."""
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         return self.run(arguments, keywords)
@@ -94,11 +114,20 @@ class Function:
         """Call the function with the options of a run."""
         if is_tracing():
             return self._function(*arguments, **keywords or {})
+        leaves, structure = flatten((tuple(arguments), keywords or {}), _is_leaf)
+        watching, runner = check_observers(observers), self._runner_for(leaves)
+        try:
+            hash(structure)
+        except TypeError as error:
+            raise InputError(f"an argument is no array, and cannot be fixed either: {error}.") from error
+        needed = self._needed.get(structure, set) if any(map(_is_number, leaves)) else set()
         while True:
+            roles = [_role(leaf, position in needed) for position, leaf in enumerate(leaves)]
+            form = _Form(runner, runner.must_unfuse(watching), structure, tuple(roles))
             try:
-                return self._run((tuple(arguments), keywords or {}), timeout, check_observers(observers))
-            except NeedsArguments as needed:
-                self._fixed |= needed.positions
+                return self._run(form, leaves, timeout, watching)
+            except NeedsArguments as more:
+                needed |= more.positions
 
     def stats(self) -> Stats:
         each = [astuple(runner.stats()) for runner in self._runners.values()]
@@ -118,33 +147,15 @@ class Function:
             return name
         return Function, (self._function, self._options, self._follows_tensors)
 
-    def _run(self, call: object, timeout: float | None, observers: Sequence[Observer]) -> object:
-        numbering, fixed = itertools.count(), self._fixed
-        numbers: list[int | None] = []
-
-        def is_input(part: object) -> bool:
-            if is_array(part) and not isinstance(part, type):
-                numbers.append(None)
-                return True
-            if type(part) in (int, float) and (position := next(numbering)) not in fixed:
-                numbers.append(position)
-                return True
-            return False
-
-        leaves, structure = flatten(call, is_input)
-        runner = self._runner_for(leaves)
-        unfused = runner.must_unfuse(observers)
-        key = (runner, structure, tuple(numbers), unfused)
-        try:
-            actor = self._actors.get(key, partial(self._make_actor, *key))
-        except TypeError as error:
-            raise InputError(f"an argument is no array, and cannot be fixed either: {error}.") from error
+    def _run(self, form: _Form, leaves: list[object], timeout: float | None, observers: Sequence[Observer]) -> object:
+        runner, actor = form.runner, self._actors.get(form, partial(self._make_actor, form))
+        feeds = [leaf for leaf, role in zip(leaves, form.leaves, strict=True) if not isinstance(role, Fixed)]
         context, chosen = runner.open(timeout), []
 
         def start() -> tuple[ActorSet, list[DeviceTensor]]:
-            device, pairs = runner.compiler.device, zip(actor.inputs, leaves, strict=True)
-            inputs = [to_device(value.name, leaf, _ANY, device) for value, leaf in pairs]
-            chosen.append(cast("_TracedActors", actor.specialise(inputs, context)))
+            device, pairs = runner.compiler.device, zip(actor.inputs, feeds, strict=True)
+            inputs = [to_device(value.name, feed, _ANY, device) for value, feed in pairs]
+            chosen.append(actor.specialise(inputs, context))
             return chosen[0], inputs
 
         results = runner.run(context, start, observers, to_host=False)
@@ -158,31 +169,42 @@ class Function:
             device, lambda: Runner(Compiler(Registry(options.plugins), replace(options, device=device)))
         )
 
-    def _make_actor(
-        self, runner: Runner, structure: Structure, numbers: Sequence[int | None], unfused: bool
-    ) -> AnyTypeKernelActor[Any, Any]:
-        compiler = runner.compiler_for(unfused)
-        parameters = [Value(None, name) for name in _names_of_leaves(self._function, structure)]
+    def _make_actor(self, form: _Form) -> AnyTypeKernelActor[_TracedActors]:
+        compiler, names = form.runner.compiler_for(form.unfused), _names_of_leaves(self._function, form.structure)
+        positions = [position for position, role in enumerate(form.leaves) if not isinstance(role, Fixed)]
+        parameters = [Value(None, names[position]) for position in positions]
 
         def trace(key: Key) -> tuple[Graph, Structure]:
+            leaves = [role.value if isinstance(role, Fixed) else None for role in form.leaves]
             with Builder(compiler.folder) as builder:
-                inputs = (
-                    Traced(input_for(builder, value, seen), frozenset(() if number is None else (number,)))
-                    for value, seen, number in zip(parameters, key, numbers, strict=True)
-                )
-                arguments, keywords = cast("tuple[tuple[object, ...], dict[str, object]]", rebuild(structure, inputs))
+                for position, value, seen in zip(positions, parameters, key, strict=True):
+                    numbers = frozenset([position] if form.leaves[position] else [])
+                    leaves[position] = Traced(input_for(builder, value, seen), numbers)
+                arguments, keywords = rebuild_call(form.structure, leaves)
                 results, shape = flatten(self._function(*arguments, **keywords), is_result)
                 return builder.finish(map(value_of, results)), shape
 
         def compile(traced: tuple[Graph, Structure]) -> tuple[Program, Structure]:
             return compiler.compile(traced[0]), traced[1]
 
-        def schedule(compiled: tuple[Program, Structure]) -> ActorSet:
+        def schedule(compiled: tuple[Program, Structure]) -> _TracedActors:
             actors = compiler.schedule(compiled[0])
             return _TracedActors(actors.entry, actors.actors, actors.exit, compiled[1])
 
         name = getattr(self._function, "__qualname__", "the function")
         return AnyTypeKernelActor(name, parameters, (), [Demand.RANK] * len(parameters), trace, compile, schedule)
+
+
+def _is_number(part: object) -> bool:
+    return type(part) in (int, float)
+
+
+def _is_leaf(part: object) -> bool:
+    return _is_number(part) or (is_array(part) and not isinstance(part, type))
+
+
+def _role(leaf: object, needed: bool) -> Fixed | bool:
+    return _is_number(leaf) and (Fixed.of(leaf) if needed else True)
 
 
 def _names_of_leaves(function: Callable[..., object], call: Structure) -> list[str]:
@@ -194,9 +216,12 @@ def _names_of_leaves(function: Callable[..., object], call: Structure) -> list[s
         labelled = zip(structure.names or itertools.count(), structure.children, strict=False)
         return [leaf for label, child in labelled for leaf in within(f"{name}[{label!r}]", child)]
 
-    arguments, keywords = cast("tuple[Container, Container]", cast("Container", call).children)
-    parameters = inspect.signature(function).parameters.values()
-    known = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    assert isinstance(call, Container)
+    arguments, keywords = (part for part in call.children if isinstance(part, Container))
+    known = []
+    with suppress(ValueError):  # some built-in functions have no signature
+        parameters = inspect.signature(function).parameters.values()
+        known = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
     names = [known[index] if index < len(known) else f"argument {index}" for index in range(len(arguments.children))]
     pairs = zip((*names, *keywords.names), (*arguments.children, *keywords.children), strict=True)
     return [leaf for name, child in pairs for leaf in within(str(name), child)]

@@ -1,6 +1,6 @@
 """The options of a Model, checked once and then frozen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Literal, TypedDict, Unpack, get_args
@@ -64,6 +64,10 @@ class Options:
             count = getattr(self, name)
             if not (count is None and optional) and not (isinstance(count, Integral) and int(count) > 0):
                 raise InputError(f"{name} must be a positive integer, not {count!r}.")
+        if not isinstance(self.device_options or {}, Mapping):
+            raise InputError(f"device_options must be a dict, not {self.device_options!r}.")
+        if not isinstance(self.plugins or (), Iterable):
+            raise InputError(f"plugins must be a list of objects with hooks, not {self.plugins!r}.")
         object.__setattr__(self, "device_options", dict(self.device_options or {}))
         object.__setattr__(self, "plugins", tuple(self.plugins or ()))
 

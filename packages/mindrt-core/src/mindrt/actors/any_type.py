@@ -20,6 +20,7 @@ from mindrt.ir.types import format_type
 
 GraphT = TypeVar("GraphT")
 CompiledT = TypeVar("CompiledT")
+ActorsT = TypeVar("ActorsT", bound=ActorSet)
 
 MOST_VARIANTS = 64
 
@@ -44,7 +45,7 @@ Key = tuple[Seen | None, ...]
 """None for an input whose type was known all along."""
 
 
-class AnyTypeKernelActor(SuperKernelActor, Generic[GraphT, CompiledT]):
+class AnyTypeKernelActor(SuperKernelActor, Generic[ActorsT]):
     """Receives its inputs, finds or builds the actor set for their key, sends them in, and sends the outputs on.
 
     `transform` clones the template for a key and infers its types, `compile` selects and prepares the kernels, and
@@ -61,21 +62,30 @@ class AnyTypeKernelActor(SuperKernelActor, Generic[GraphT, CompiledT]):
         demands: Sequence[Demand],
         transform: Callable[[Key], GraphT],
         compile: Callable[[GraphT], CompiledT],
-        schedule: Callable[[CompiledT], ActorSet],
+        schedule: Callable[[CompiledT], ActorsT],
     ) -> None:
         super().__init__(name, inputs, outputs)
         self._demands = [
             None if value.known_type and demand is Demand.RANK else demand
             for value, demand in zip(inputs, demands, strict=True)
         ]
-        self._transform, self._compile, self._schedule = transform, compile, schedule
-        self._variants = OnceCache[tuple[Key, ActorSet]](MOST_VARIANTS)
+        self._variants = OnceCache[tuple[Key, ActorsT]](MOST_VARIANTS)
+
+        def build(key: Key) -> tuple[Key, ActorsT]:
+            try:
+                graph = transform(key)
+            except OperandError as error:
+                # The template fits other types, so it is these inputs that are wrong.
+                raise InputError(str(error)) from error
+            return key, schedule(compile(graph))
+
+        self._build = build
 
     def run(self, frame: Frame, inputs: Slots) -> None:
         actors = self.specialise(inputs, frame.context)
         actors.start(frame.context, frame.bindings, inputs, partial(self.send, frame))
 
-    def specialise(self, inputs: Sequence[DeviceTensor], context: OpContext) -> ActorSet:
+    def specialise(self, inputs: Sequence[DeviceTensor], context: OpContext) -> ActorsT:
         pairs = zip(inputs, self._demands, strict=True)
         key = tuple([None if demand is None else self._see(tensor, demand, context) for tensor, demand in pairs])
         return self._variants.get(key, partial(self._build, key), context.check)[1]
@@ -92,14 +102,6 @@ class AnyTypeKernelActor(SuperKernelActor, Generic[GraphT, CompiledT]):
                 f"{MOST_CONTENTS} elements."
             )
         return Seen(tensor.dtype, array.ndim, tensor.shape, array.tobytes())
-
-    def _build(self, key: Key) -> tuple[Key, ActorSet]:
-        try:
-            graph = self._transform(key)
-        except OperandError as error:
-            # The template fits other types, so it is these inputs that are wrong.
-            raise InputError(str(error)) from error
-        return key, self._schedule(self._compile(graph))
 
     def describe(self) -> list[str]:
         lines = [f"any-type graph from {self.name}, compiled when a run shows its types"]

@@ -16,14 +16,15 @@ from mindrt.actors.system import drive
 from mindrt.compiler.pipeline import Compiler
 from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
+from mindrt.device.control import RunControl
 from mindrt.device.kernel import FunctionKernel
 from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.tensor import Tensor, kind_of
+from mindrt.eager.tensor import Tensor, as_array, is_foreign, kind_of
 from mindrt.eager.trees import Structure, flatten, rebuild
 from mindrt.errors import InputError, OperandError
 from mindrt.hooks.registry import Registry
-from mindrt.ir import Array, Builder, Origin, Sizes, Value, ValueType, at, prune
+from mindrt.ir import Array, Builder, Fusion, Origin, Sizes, Value, ValueType, at, prune
 from mindrt.options import Options
 
 Call: TypeAlias = Callable[[Sequence[Tensor]], object]
@@ -44,6 +45,17 @@ def upload(array: Array, device: str) -> Tensor:
     """A Tensor that holds a copy of `array`. Stored pickles name this function, so it keeps its place."""
     context = compiler_for(device).device
     return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
+
+
+def host_array(data: object, device: str) -> Array:
+    """Like `as_array`, but `device` may read what NumPy cannot: another library's array on a GPU, or of bfloat16."""
+    if not is_foreign(data):
+        return as_array(data)
+    context, control = compiler_for(device).device, RunControl()
+    context.begin(control)
+    adopted = context.adopt(data)
+    context.synchronize(control)
+    return as_array(data if adopted is None else context.download(adopted))
 
 
 def select_and_call(
@@ -84,6 +96,14 @@ class _Call:
         straight = not graph.checks and all(node in program.steps and not node.defines for node in graph.nodes)
         self._actors = None if straight else compiler.schedule(program)
         self._steps = [(step, step.plan(Sizes())) for step in program.steps.values()] if straight else []
+        self._exposed = [index for index, value in enumerate(graph.outputs) if self._exposes_a_constant(value)]
+
+    def _exposes_a_constant(self, value: Value) -> bool:
+        """Whether a write to this result, by way of DLPack, would change what later calls give."""
+        while value.producer and value.producer.operator.fusion is Fusion.VIEW:
+            value = value.producer.inputs[0]
+        weight = self._program.weights.get(value)
+        return weight is not None and not (isinstance(weight.array, np.ndarray) and not weight.array.flags.writeable)
 
     def __call__(self, operands: Sequence[Tensor]) -> object:
         compiler, device = self._compiler, self._compiler.device
@@ -97,21 +117,25 @@ class _Call:
         return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, device) for it in results))
 
     def _launch(self, inputs: Sequence[DeviceTensor], context: OpContext) -> list[DeviceTensor]:
-        graph = self._program.graph
+        graph, device = self._program.graph, self._compiler.device
         tensors = {**self._program.weights, **dict(zip(graph.inputs, inputs, strict=True))}
         for step, plan in self._steps:
             results = step.launch(plan, step.info.input_tensors(tensors), context.lease, context)
             tensors.update(zip(step.info.outputs, results, strict=True))
+        results = [tensors[value] for value in graph.outputs]
         try:
-            self._compiler.device.synchronize(context)
+            for index in self._exposed:
+                results[index] = DeviceTensor.wrap(device.copy(results[index].array), device)
+            device.synchronize(context)
         except Exception as error:
-            raise_blamed(error, self._steps[-1][0].place, "its kernel")
-        return [tensors[value] for value in graph.outputs]
+            raise_blamed(error, self._steps[-1][0].place if self._steps else "a constant", "its kernel")
+        return results
 
     def shortcut(self) -> Call | None:
         """For function kernels on a device that needs no waiting for: nothing but calls of those functions."""
         device, graph, weights = self._compiler.device, self._program.graph, self._program.weights
-        if self._actors or self._structure is not None or type(device).synchronize is not DeviceContext.synchronize:
+        waits = type(device).synchronize is not DeviceContext.synchronize
+        if waits or self._actors or self._exposed or self._structure is not None:
             return None
         places = {value: place for place, value in enumerate((*graph.inputs, *weights))}
         calls = []

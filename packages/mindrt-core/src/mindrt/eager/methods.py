@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Self, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 from mindrt.ir import DType
 
 SelfT = TypeVar("SelfT", bound="ArrayMethods")
+Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 @cache
@@ -27,10 +28,16 @@ def _reflected(name: str) -> Callable[[SelfT, object], SelfT]:
     return lambda self, other: getattr(_namespace(), name)(other, self)
 
 
+def _comparison(name: str) -> Callable[[SelfT, object], SelfT]:
+    """`tensor == None` and `tensor == "auto"` are left to Python, for which they are false."""
+    compare: Callable[[SelfT, object], SelfT] = _operator(name)
+    return lambda self, other: NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+
 class ArrayMethods:
     __slots__ = ()
-    __array_ufunc__ = None
-    """Makes `array + tensor` come here, and not go through NumPy."""
+    __array_priority__ = 100
+    """Makes `array + tensor` come here, while `np.abs(tensor)` stays with NumPy."""
     __hash__ = None  # type: ignore[assignment]  # `==` gives a tensor
 
     __add__, __radd__ = _operator("add"), _reflected("add")
@@ -48,7 +55,7 @@ class ArrayMethods:
     __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _reflected("bitwise_right_shift")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]  # as in NumPy
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")  # type: ignore[assignment]  # as in NumPy
     __getitem__ = _operator("_subscript")
 
     def _apply(self, name: str, *arguments: object, **keywords: object) -> Self:
@@ -76,6 +83,9 @@ class ArrayMethods:
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, element: object) -> bool:
+        return bool(self._apply("equal", element).any())
+
     def __setitem__(self, index: object, value: object) -> None:
         raise TypeError("a Tensor cannot be changed: make a new one, with `ops.where` or `ops.concat`")
 
@@ -94,14 +104,30 @@ class ArrayMethods:
     def reshape(self, *shape: object) -> Self:
         return self._apply("reshape", shape[0] if len(shape) == 1 else shape)
 
-    def sum(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply("sum", axis=axis, keepdims=keepdims)
+    def _reduce(self, name: str, axis: object, keywords: dict[str, object]) -> Self:
+        # `np.sum(tensor)` comes here with `out=None` and `dtype=None`.
+        return self._apply(name, axis=axis, **{key: value for key, value in keywords.items() if value is not None})
 
-    def mean(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply("mean", axis=axis, keepdims=keepdims)
+    def sum(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("sum", axis, keywords)
 
-    def max(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply("max", axis=axis, keepdims=keepdims)
+    def mean(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("mean", axis, keywords)
 
-    def min(self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False) -> Self:
-        return self._apply("min", axis=axis, keepdims=keepdims)
+    def max(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("max", axis, keywords)
+
+    def min(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("min", axis, keywords)
+
+    def all(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("all", axis, keywords)
+
+    def any(self, axis: Axes = None, **keywords: object) -> Self:
+        return self._reduce("any", axis, keywords)
+
+    def argmax(self, axis: int | None = None, **keywords: object) -> Self:
+        return self._reduce("argmax", axis, keywords)
+
+    def argmin(self, axis: int | None = None, **keywords: object) -> Self:
+        return self._reduce("argmin", axis, keywords)

@@ -6,6 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -121,6 +122,12 @@ class Tensor(ArrayMethods):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.item(), digits)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS or self.shape:
             raise TypeError(f"only an integer scalar is an index, not {format_type(self.dtype, self.shape)}")
@@ -136,14 +143,22 @@ class Tensor(ArrayMethods):
         return f"tensor({elements}, dtype={self.dtype}, device={self.device!r})"
 
 
+class Foreign(Protocol):
+    def __dlpack__(self, /, *, stream: None = None) -> Any: ...
+
+
+def is_foreign(data: object) -> TypeGuard[Foreign]:
+    """Whether it is another library's DLPack object."""
+    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor)
+
+
 def as_array(data: object, dtype: DType | None = None) -> Array:
     """Whatever is like an array, on the host, perhaps in shared memory.
 
     `dtype` is for lists and scalars, which have none of their own: a value that it cannot hold is refused.
     """
     try:
-        foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor)
-        array = np.from_dlpack(data) if foreign else np.asarray(data)  # type: ignore[arg-type]  # just checked
+        array = np.from_dlpack(data) if is_foreign(data) else np.asarray(data)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"this {type(data).__name__} cannot be read as an array on the host: {error}") from error
     array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

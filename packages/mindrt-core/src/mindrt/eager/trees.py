@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 
 class Fixed(NamedTuple):
@@ -14,6 +14,10 @@ class Fixed(NamedTuple):
     """Tells 1 from 1.0 and True."""
     spelling: str
     """Tells 0.0 from -0.0."""
+
+    @staticmethod
+    def of(value: object) -> Fixed:
+        return Fixed(value, type(value), value.hex() if isinstance(value, float) else "")
 
 
 class Container(NamedTuple):
@@ -45,7 +49,7 @@ def _visit(part: object, is_leaf: Callable[[object], bool], leaves: list[object]
         leaves.append(part)
         return None
     else:
-        return Fixed(part, type(part), part.hex() if isinstance(part, float) else "")
+        return Fixed.of(part)
     return Container(kind, names, tuple([_visit(child, is_leaf, leaves) for child in children]))
 
 
@@ -58,3 +62,8 @@ def rebuild(structure: Structure, leaves: Iterator[object]) -> object:
     if kind is dict:
         return dict(zip(structure.names, children, strict=True))
     return kind(*children) if kind is slice or hasattr(kind, "_fields") else kind(children)
+
+
+def rebuild_call(structure: Structure, leaves: Iterable[object]) -> tuple[tuple[object, ...], dict[str, object]]:
+    """`rebuild`, for the structure of a pair of arguments and keywords."""
+    return cast("tuple[tuple[object, ...], dict[str, object]]", rebuild(structure, iter(leaves)))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from mindrt import operators as op
 from mindrt.eager.tensor import Tensor
@@ -37,12 +38,20 @@ class Weak:
 
     value: Value
     numbers: frozenset[int | None]
-    """The positions of the arguments that it is computed from, and None for a size."""
+    """The positions of the arguments that it is computed from, and None for a size or a result of control flow."""
+
+    @property
+    def is_from_arguments(self) -> bool:
+        return bool(self.numbers) and None not in self.numbers
 
     def demand(self) -> None:
         """Have `jit` trace again with the number fixed, if it comes from the arguments alone."""
-        if self.numbers and None not in self.numbers:
+        if self.is_from_arguments:
             raise NeedsArguments(frozenset(position for position in self.numbers if position is not None))
+
+
+COMPUTED: frozenset[int | None] = frozenset({None})
+"""`Weak.numbers` for a number that only a run can tell."""
 
 
 class Traced(Tensor):
@@ -90,6 +99,9 @@ class Traced(Tensor):
         raise TracingError("a traced value has no device of its own: it is on that of the whole function.")
 
     def _on_host(self) -> Array:
+        self._require_in_scope()
+        if self._value.constant is not None:
+            return self._value.constant
         Weak(self._value, self._numbers).demand()
         raise TracingError(
             f"{user_location()}: Python needs the value of {self!r}, which is not known while the function is traced. "
@@ -100,19 +112,34 @@ class Traced(Tensor):
     def _exportable(self) -> Array:
         return self._on_host()
 
+    def __hash__(self) -> int:  # type: ignore[override]  # a number among the arguments may be a dict's key
+        Weak(self._value, self._numbers).demand()
+        raise TracingError(f"{user_location()}: {self!r} has no value yet, so it cannot be a key.")
+
     def __repr__(self) -> str:
         return f"Traced({self._value.known_type or 'any type'})"
 
 
-def _on_sizes(name: str, apply: Callable[[Dim, Dim], Dim]) -> Callable[[TracedSize, object], object]:
-    """Arithmetic among sizes gives a size, which can stand in a shape. Any other gives a tensor."""
+_Method: TypeAlias = Callable[["TracedSize", object], object]
 
-    def method(self: TracedSize, other: object) -> object:
-        if isinstance(other, TracedSize) or type(other) is int:
-            return size_for(apply(self._size, other._size if isinstance(other, TracedSize) else other))
-        return getattr(Traced, name)(self, other)
 
-    return method
+def _on_sizes(name: str) -> tuple[_Method, _Method]:
+    """An operator and its reflection. Among sizes they give a size, which can stand in a shape, and else a tensor."""
+    apply = getattr(operator, name)
+
+    def forward(self: TracedSize, other: object) -> object:
+        size = _as_size(other)
+        return getattr(Traced, f"__{name}__")(self, other) if size is None else size_for(apply(self._size, size))
+
+    def reflected(self: TracedSize, other: object) -> object:
+        size = _as_size(other)
+        return getattr(Traced, f"__r{name}__")(self, other) if size is None else size_for(apply(size, self._size))
+
+    return forward, reflected
+
+
+def _as_size(operand: object) -> Dim | None:
+    return operand._size if isinstance(operand, TracedSize) else operand if type(operand) is int else None
 
 
 class TracedSize(Traced):
@@ -121,7 +148,7 @@ class TracedSize(Traced):
     __slots__ = ("_size",)
 
     def __init__(self, size: Expression) -> None:
-        super().__init__(op.scalar_of(size, dtypes.INT64), frozenset({None}))
+        super().__init__(op.scalar_of(size, dtypes.INT64), COMPUTED)
         self._size = size
 
     def _operand(self) -> Dim:
@@ -129,16 +156,15 @@ class TracedSize(Traced):
         return self._size
 
     def __neg__(self) -> TracedSize:
-        return TracedSize(-self._size)  # type: ignore[arg-type]  # minus an expression is an expression
+        return self * -1
 
     def __repr__(self) -> str:
         return f"the size {self._size}"
 
 
 for _name in ("add", "sub", "mul", "floordiv", "mod"):
-    _apply = getattr(operator, _name)
-    setattr(TracedSize, f"__{_name}__", _on_sizes(f"__{_name}__", _apply))
-    setattr(TracedSize, f"__r{_name}__", _on_sizes(f"__r{_name}__", lambda a, b, apply=_apply: apply(b, a)))  # type: ignore[misc]
+    for _prefix, _method in zip(("", "r"), _on_sizes(_name), strict=True):
+        setattr(TracedSize, f"__{_prefix}{_name}__", _method)
 
 
 def size_for(size: Dim) -> int:

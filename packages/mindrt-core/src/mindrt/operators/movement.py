@@ -21,6 +21,7 @@ from mindrt.ir import (
     operator,
     require,
 )
+from mindrt.ir.expressions import bounds_of
 from mindrt.operators.elementwise import add, cast, multiply
 from mindrt.operators.rules import (
     common_dtype,
@@ -154,11 +155,27 @@ def full(shape: Shape, fill: float, dtype: DType) -> Value:
 
 def reshape_inferring(x: Value, shape: Shape) -> Value:
     """Reshape, where one size may be the number -1 and takes what is left."""
+    if any(map(is_from_data, shape)):
+        return _reshape_inferring_at_run_time(x, shape)
     require(shape.count(-1) <= 1, "the shape {} has more than one -1", shape)
     given = dims.product(size for size in shape if size != -1)
     require(-1 not in shape or given != 0, "the shape {} has both 0 and -1, so the -1 could be any size", shape)
     rest = x.type.size // given if -1 in shape else 0
     return reshape(x, shape=tuple(rest if size == -1 else size for size in shape))
+
+
+def _reshape_inferring_at_run_time(x: Value, shape: Shape) -> Value:
+    """Only the run knows which size is the -1."""
+    inferred = [dims.equal(size, -1) if size == -1 or is_from_data(size) else 0 for size in shape]
+    given = dims.product(dims.select(flag, 1, size) for flag, size in zip(inferred, shape, strict=True))
+    require(dims.less_equal(sum(inferred), dims.less(0, given)), "cannot reshape {} to {}", x.type, shape)
+    rest = x.type.size // given
+    return reshape(x, shape=tuple(dims.select(flag, rest, size) for flag, size in zip(inferred, shape, strict=True)))
+
+
+def is_from_data(size: Dim) -> bool:
+    """Whether a size comes from a tensor's contents unbounded, so that it may be 0 or -1 on purpose."""
+    return bounds_of(size)[0] <= -(2**31) and any(symbol.bounds[0] < 0 for symbol in dims.symbols_of([size]))
 
 
 def expand_dims(x: Value, *axes: int) -> Value:

@@ -10,9 +10,9 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from mindrt.eager.dispatch import CALLS, select_and_call, upload
+from mindrt.eager.dispatch import CALLS, host_array, select_and_call, upload
 from mindrt.eager.tensor import Tensor, as_array
-from mindrt.eager.trees import Structure, flatten, rebuild
+from mindrt.eager.trees import Structure, flatten, rebuild, rebuild_call
 from mindrt.errors import InputError
 from mindrt.frontends.tracing import Traced, TracingError, Weak, is_tracing, user_origin
 from mindrt.ir import DType, Value, at, constant, defer
@@ -23,6 +23,7 @@ ArrayFunction: TypeAlias = Callable[..., Tensor]
 """Its signature at run time is that of its definition."""
 
 DEFAULT_DEVICE = "cpu"
+_MOST_SPELT = 64
 
 
 def is_array(part: object) -> bool:
@@ -40,6 +41,8 @@ def array_function(definition: Definition, name: str = "", *, promotes: bool = F
     Under `promotes` the operands are converted to one dtype, so eager mode need not select kernels for each number.
     """
     name = name or definition.__name__
+    # Python words a call with the wrong arguments by this.
+    definition.__qualname__ = name
 
     @wraps(definition)
     def function(*arguments: Tensor, **keywords: object) -> object:
@@ -76,7 +79,7 @@ def _number_tensor(number: float, spelling: str, peer: DType, device: str) -> Te
 
 
 def _call(definition: Definition, structure: Structure, leaves: Sequence[object]) -> object:
-    arguments, keywords = cast("tuple[tuple[object, ...], dict[str, object]]", rebuild(structure, iter(leaves)))
+    arguments, keywords = rebuild_call(structure, leaves)
     return definition(*arguments, **keywords)
 
 
@@ -89,12 +92,22 @@ def _spell(part: object, operands: list[Tensor]) -> object:
     if kind is int or part is None:
         return part
     if isinstance(part, tuple | list):
+        if _is_table(part):
+            raise _Foreign
         return kind, *[_spell(each, operands) for each in part]
     if isinstance(part, slice):
         return kind, _spell(part.start, operands), _spell(part.stop, operands), _spell(part.step, operands)
     if _is_operand(part):
         raise _Foreign
     return kind, repr(part)
+
+
+def _is_table(part: object) -> bool:
+    """Whether it is nested lists of so many numbers that they are data, and too much for a key."""
+    count = 1
+    while isinstance(part, list) and part:
+        count, part = count * len(part), part[0]
+    return count > _MOST_SPELT and isinstance(part, int | float | np.generic)
 
 
 class _Foreign(Exception):
@@ -110,7 +123,7 @@ def _run(definition: Definition, name: str, arguments: Sequence[object], keyword
     if len(operands) == len(arguments) in (1, 2) and not keywords and spelled == [it._kind for it in operands]:
         key: Hashable = (definition, len(spelled), spelled[0], spelled[-1])
     else:
-        key = (definition, *keywords, *spelled)
+        key = (definition, tuple(keywords), *spelled)
     if call := CALLS.get(key):
         return call(operands)
     device = _device_for(name, operands, keywords.pop("device", None))
@@ -122,13 +135,30 @@ def _with_tensors(
     name: str, arguments: Sequence[object], keywords: dict[str, object]
 ) -> tuple[Sequence[object], dict[str, object]]:
     """The arguments with a Tensor for each other kind of array."""
-    leaves, structure = flatten((tuple(arguments), keywords), _is_operand)
+    arrays = (tuple(map(_with_arrays, arguments)), {keyword: _with_arrays(it) for keyword, it in keywords.items()})
+    leaves, structure = flatten(arrays, _is_operand)
     for leaf in leaves:
         if isinstance(leaf, Traced):
             leaf._require_in_scope()
     device = _device_for(name, leaves, keywords.get("device"))
-    tensors = (leaf if isinstance(leaf, Tensor) else upload(as_array(leaf), device) for leaf in leaves)
-    return cast("tuple[Sequence[object], dict[str, object]]", rebuild(structure, tensors))
+    tensors = (leaf if isinstance(leaf, Tensor) else upload(host_array(leaf, device), device) for leaf in leaves)
+    return rebuild_call(structure, tensors)
+
+
+def _with_arrays(part: object) -> object:
+    """An argument in which every table has become an array. A dict goes the same way, to be refused."""
+    if isinstance(part, dict):
+        return as_array(part)
+    if isinstance(part, list) and _is_table(part):
+        try:
+            return as_array(part)
+        except InputError:  # rows of unlike lengths, as `concat` takes them
+            return list(map(as_array, part))
+    if isinstance(part, slice):
+        return slice(*map(_with_arrays, (part.start, part.stop, part.step)))
+    if isinstance(part, tuple | list):
+        return (tuple if isinstance(part, tuple) else list)(map(_with_arrays, part))
+    return part
 
 
 def _device_for(name: str, operands: Sequence[object], asked: object) -> str:
@@ -158,11 +188,12 @@ def _trace(definition: Definition, name: str, arguments: Sequence[object], keywo
             built = _call(definition, structure, operands)
         else:
             built = _call_later(definition, name, structure, operands)
-    values, result_structure = flatten(built, lambda part: isinstance(part, Value))
+    results, result_structure = flatten(built, lambda part: isinstance(part, Value))
+    values = [value for value in results if isinstance(value, Value)]
     sources = [leaf._numbers if isinstance(leaf, Traced) else frozenset() for leaf in leaves]
-    weak = all(sources) and all(isinstance(value, Value) and value.known_type and not value.rank for value in values)
+    weak = all(sources) and all(value.known_type and not value.rank for value in values)
     numbers = frozenset().union(*sources) if weak and name != "astype" else frozenset()
-    return rebuild(result_structure, (Traced(cast("Value", value), numbers) for value in values))
+    return rebuild(result_structure, (Traced(value, numbers) for value in values))
 
 
 def _call_later(definition: Definition, name: str, structure: Structure, operands: Sequence[object]) -> Value:

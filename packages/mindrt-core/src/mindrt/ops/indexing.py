@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mindrt import operators as op
-from mindrt.ir import Dim, Expression, Value, dims, dtypes, require
+from mindrt.ir import Dim, Expression, Value, ValueType, dims, dtypes, require
 from mindrt.ops.definition import array_function
 from mindrt.ops.promotion import Operand, axis_of, converted, lifted, size_of
 
@@ -55,7 +55,7 @@ def _subscript(x: Value, index: object) -> Value:
     require(used <= x.rank, "{} has too few axes for {} indices", x.type, used)
     require(sum(part is ... for part in parts) <= 1, "an index can have only one ellipsis")
     gathers = any(isinstance(part, Value) for part in parts)
-    axis = 0
+    axis, whole = 0, x.type
     gathered: dict[int, Value] = {}
     places: list[int] = []
     for place, part in enumerate(parts):
@@ -73,7 +73,7 @@ def _subscript(x: Value, index: object) -> Value:
             gathered[axis] = _positions(part)
             axis, places = axis + 1, [*places, place]
         else:
-            x, used = _picked(x, axis, size_of(part)), used - 1
+            x, used = _picked(x, axis, size_of(part), whole), used - 1
     if not gathered:
         return x
     return _gather(x, gathered, adjacent=places[-1] - places[0] == len(places) - 1)
@@ -91,8 +91,14 @@ def _axes_used_by(part: object) -> int:
     return 0 if part is None or part is ... else 1
 
 
-def _picked(x: Value, axis: int, index: Dim) -> Value:
-    return op.pick(x, axis, index) if isinstance(index, int) else op.take(x, op.scalar_of(index), axis=axis)
+def _picked(x: Value, axis: int, index: Dim, whole: ValueType) -> Value:
+    """`whole` is the type before any part of the index was applied, which is the one that the user knows."""
+    size, original_axis = x.shape[axis], len(whole.shape) - (x.rank - axis)
+    if not isinstance(index, int):
+        return op.take(x, op.scalar_of(index), axis=axis)
+    within = dims.less(index if index >= 0 else -index - 1, size)
+    require(within, "index {} is out of range for axis {} of {}", index, original_axis, whole)
+    return op.pick(x, axis, index)
 
 
 def _masked(x: Value, axis: int, mask: Value) -> tuple[Value, Value]:

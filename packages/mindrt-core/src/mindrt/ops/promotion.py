@@ -10,13 +10,13 @@ import numpy as np
 
 from mindrt import operators as op
 from mindrt.eager.tensor import as_array
-from mindrt.errors import InputError
+from mindrt.errors import InputError, OperandError
 from mindrt.frontends.tracing import Weak
-from mindrt.ir import Array, Dim, DType, Expression, Shape, Value, constant, dims_of, dtypes, require
+from mindrt.ir import Array, Dim, DType, Expression, Shape, Value, constant, dims, dims_of, dtypes, require
+from mindrt.ir.scope import current
 
 Operand: TypeAlias = object
 """A value, a weak value, a size, a Python number, or nested lists of those."""
-Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 def dtype_of(name: object) -> DType:
@@ -48,7 +48,7 @@ def _is_literal(operand: object) -> bool:
     )
 
 
-def _is_weak(operand: Operand) -> bool:
+def is_weak(operand: Operand) -> bool:
     return isinstance(operand, Weak | Expression | int | float) and not isinstance(operand, np.generic)
 
 
@@ -76,6 +76,12 @@ def _common(strong: Iterable[DType], weak: Iterable[DType]) -> DType:
     return max((dtype, *weak), key=_kind)
 
 
+def joined(*operands: Operand) -> DType:
+    """The dtype in which values, weak values, sizes and Python numbers are combined."""
+    strong = [operand.dtype for operand in operands if isinstance(operand, Value)]
+    return _common(strong, map(_weak_dtype, filter(is_weak, operands)))
+
+
 def number_as(number: object, peer: DType) -> Array:
     """A Python number in the dtype that it takes beside an array. Raises OverflowError for an integer too large."""
     with np.errstate(over="ignore"):
@@ -84,19 +90,23 @@ def number_as(number: object, peer: DType) -> Array:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
     """The operands in their common dtype. Under `floating`, integers and bools become float64."""
-    parts = [operand if _is_weak(operand) else lifted(operand) for operand in operands]
-    strong = [part.dtype for part in parts if isinstance(part, Value)]
-    dtype = _common(strong, map(_weak_dtype, filter(_is_weak, parts)))
+    parts = [operand if is_weak(operand) else lifted(operand) for operand in operands]
+    dtype = joined(*parts)
     dtype = dtypes.FLOAT64 if floating and dtype not in dtypes.FLOATS else dtype
     return [converted(part, dtype) for part in parts]
 
 
 def converted(operand: Operand, dtype: DType) -> Value:
-    if not isinstance(operand, int | float):
-        return op.cast(lifted(operand), dtype)
+    """A Python number must fit an integer dtype, also where it is an argument that `jit` has made an input."""
     if dtype in dtypes.INTEGERS:
-        require(dtypes.lowest(dtype) <= operand <= dtypes.highest(dtype), "{} does not fit {}", operand, dtype)
-    return constant(operand, dtype)
+        low, high = dtypes.lowest(dtype), dtypes.highest(dtype)
+        if isinstance(operand, int | float):
+            require(low <= operand <= high, "{} does not fit {}", operand, dtype)
+        elif isinstance(operand, Weak) and operand.is_from_arguments and operand.value.dtype == dtypes.INT64 != dtype:
+            number = size_of(operand)
+            fits = dims.less_equal(int(low), number) * dims.less_equal(number, int(high))
+            require(fits, "{} does not fit {}", number, dtype)
+    return constant(operand, dtype) if isinstance(operand, int | float) else op.cast(lifted(operand), dtype)
 
 
 def size_of(size: object) -> Dim:
@@ -118,8 +128,9 @@ def fixed(number: object) -> int:
         number.demand()
     if isinstance(number, Value) and number.scalar is not None:
         number = number.scalar
-    require(isinstance(number, int | np.integer), "expected a Python integer, not {!r}", number)
-    return int(number)  # type: ignore[call-overload,no-any-return]  # just required
+    if not isinstance(number, int | np.integer):
+        raise OperandError(f"{current().place}: expected a Python integer, not {number!r}.")
+    return int(number)
 
 
 def axis_of(x: Value, axis: object) -> int:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mindrt import operators as op
+from mindrt.eager.methods import Axes
 from mindrt.ir import Operator, Value, dims, dtypes, require
 from mindrt.ops.definition import ArrayFunction, array_function
-from mindrt.ops.promotion import Axes, Operand, axes_of, axis_of, converted, dtype_of, integers_of, lifted, promoted
+from mindrt.ops.promotion import Operand, axes_of, axis_of, converted, dtype_of, integers_of, lifted, promoted
 
 __all__ = [
     "all", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumulative_prod", "cumulative_sum", "log_softmax",
@@ -67,7 +68,7 @@ def _running(name: str, operator: Operator, identity: int) -> ArrayFunction:
         x: Operand, /, axis: int | None = None, *, dtype: object = None, include_initial: bool = False
     ) -> Value:
         value = _accumulating(x, dtype)
-        require(axis is not None or value.rank == 1, "{} has several axes, so `axis` must name one", value.type)
+        require(axis is not None or value.rank == 1, "{} is no vector, so `axis` must name one of its axes", value.type)
         along = axis_of(value, 0 if axis is None else axis)
         result = operator(value, axis=along)
         if not include_initial:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from mindrt import operators as op
+from mindrt.eager.methods import Axes
 from mindrt.ir import Value, dims, dtypes, require
 from mindrt.ir.deferral import static
 from mindrt.ops.definition import ArrayFunction, array_function
 from mindrt.ops.promotion import (
-    Axes,
     Operand,
     axes_of,
     axis_of,
@@ -29,7 +29,7 @@ __all__ = [
 
 
 @array_function
-def asarray(obj: Operand, /, dtype: object = None) -> Value:
+def asarray(obj: Operand, /, dtype: object = None, *, copy: bool | None = None) -> Value:
     return lifted(obj) if dtype is None else converted(obj, dtype_of(dtype))
 
 
@@ -69,7 +69,9 @@ def arange(start: Operand, /, stop: Operand = None, step: Operand = 1, dtype: ob
         if known[0] is None or known[1] is None or known[2] is None:
             count = size_of(op.cast(op.ceil(op.divide(op.subtract(last, first), stride)), dtypes.INT64))
         else:
-            count = math.ceil((known[1] - known[0]) / known[2])
+            steps = (known[1] - known[0]) / known[2]
+            require(math.isfinite(steps), "cannot count from {} to {} in steps of {}", *known)
+            count = math.ceil(steps)
         numbers = op.add(op.multiply(op.cast(op.iota(size=dims.maximum(count, 0)), first.dtype), stride), first)
     else:
         begin, end, by = map(size_of, bounds)
@@ -172,17 +174,24 @@ def _along(value: Value, axis: object) -> tuple[Value, int]:
     return (op.reshape(value, shape=(value.type.size,)), 0) if axis is None else (value, axis_of(value, axis))
 
 
+def _members(arrays: Sequence[Operand] | Value) -> list[Value]:
+    """The arrays of a list in their common dtype or, as in NumPy, the rows of one array."""
+    if isinstance(arrays, Value) and arrays.rank and isinstance(count := arrays.shape[0], int):
+        arrays = [op.pick(arrays, 0, index) for index in range(count)]
+    members = arrays if isinstance(arrays, tuple | list) else ()
+    require(len(members) > 0, "expected a list of one or more arrays")
+    return promoted(*members)
+
+
 @array_function
-def concat(arrays: Sequence[Operand], /, axis: int | None = 0) -> Value:
-    require(isinstance(arrays, tuple | list) and len(arrays) > 0, "expected a list of one or more arrays")
-    parts = [_along(part, axis) for part in promoted(*arrays)]
+def concat(arrays: Sequence[Operand] | Value, /, axis: int | None = 0) -> Value:
+    parts = [_along(part, axis) for part in _members(arrays)]
     return op.concat(*(part for part, _ in parts), axis=parts[0][1])
 
 
 @array_function
-def stack(arrays: Sequence[Operand], /, axis: int = 0) -> Value:
-    require(isinstance(arrays, tuple | list) and len(arrays) > 0, "expected a list of one or more arrays")
-    return op.stack(promoted(*arrays), *integers_of(axis))
+def stack(arrays: Sequence[Operand] | Value, /, axis: int = 0) -> Value:
+    return op.stack(_members(arrays), *integers_of(axis))
 
 
 @array_function

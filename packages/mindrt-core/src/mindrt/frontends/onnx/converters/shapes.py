@@ -9,7 +9,8 @@ from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar, axes_of, dim_of
 from mindrt.frontends.onnx.registry import Ints, converter
 from mindrt.ir import Dim, Shape, Value, constant, contents, defer, dims, dims_of, dtypes, from_elements, require
-from mindrt.ir.expressions import Expression, bounds_of
+from mindrt.ir.expressions import Expression
+from mindrt.operators.movement import is_from_data
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
@@ -38,19 +39,7 @@ def reshape(x: Value, shape: Value, *, allowzero: bool = False) -> Value:
     sizes = dims_of(shape)
     if not allowzero:
         sizes = tuple(_copying_zero(x, axis, size) for axis, size in enumerate(sizes))
-    if not any(map(_is_from_data, sizes)):
-        return op.reshape_inferring(x, sizes)
-    # Only the run knows which size is the -1.
-    inferred = [dims.equal(size, -1) if size == -1 or _is_from_data(size) else 0 for size in sizes]
-    given = dims.product(dims.select(flag, 1, size) for flag, size in zip(inferred, sizes, strict=True))
-    require(dims.less_equal(sum(inferred), dims.less(0, given)), "cannot reshape {} to {}", x.type, sizes)
-    rest = x.type.size // given
-    return op.reshape(x, shape=tuple(dims.select(flag, rest, size) for flag, size in zip(inferred, sizes, strict=True)))
-
-
-def _is_from_data(size: Dim) -> bool:
-    """Whether a size comes from a tensor's contents unbounded, so that it may be 0 or -1 on purpose."""
-    return bounds_of(size)[0] <= -(2**31) and any(symbol.bounds[0] < 0 for symbol in dims.symbols_of([size]))
+    return op.reshape_inferring(x, sizes)
 
 
 def _copying_zero(x: Value, axis: int, size: Dim) -> Dim:
@@ -59,7 +48,7 @@ def _copying_zero(x: Value, axis: int, size: Dim) -> Dim:
         require(size != 0, "the 0 on axis {} of the shape copies no size of {}", axis, x.type)
         return size
     # A size made from the input's own is 0 only when the input is empty, and then it is meant as 0.
-    if isinstance(size, Expression) and not _is_from_data(size) and size.symbols & x.type.symbols:
+    if isinstance(size, Expression) and not is_from_data(size) and size.symbols & x.type.symbols:
         return size
     return dims.select(dims.equal(size, 0), x.shape[axis], size)
 
