@@ -5,7 +5,7 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
 from mindrt.frontends.onnx.registry import Floats, Ints, converter
-from mindrt.ir import Array, Dim, DType, Value, constant, dims, dims_of, dtypes, elements_of, require
+from mindrt.ir import Array, Dim, DType, Operator, Value, constant, dims, dims_of, dtypes, elements_of, require
 
 
 @converter("Constant")
@@ -80,9 +80,7 @@ def random_uniform(
 def random_uniform_like(
     x: Value, *, dtype: DType | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
-    dtype = x.dtype if dtype is None else dtype
-    draws = op.random_uniform(shape=x.shape, dtype=dtypes.accumulator(dtype), seeds=op.Seeds(seed))
-    return op.cast(op.add(op.multiply(draws, high - low), low), dtype)
+    return _draw(op.random_uniform, x, dtype, low, high - low, seed)
 
 
 @converter("RandomNormal")
@@ -96,9 +94,13 @@ def random_normal(
 def random_normal_like(
     x: Value, *, dtype: DType | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
-    dtype = x.dtype if dtype is None else dtype
-    draws = op.random_normal(shape=x.shape, dtype=dtypes.accumulator(dtype), seeds=op.Seeds(seed))
-    return op.cast(op.add(op.multiply(draws, scale), mean), dtype)
+    return _draw(op.random_normal, x, dtype, mean, scale, seed)
+
+
+def _draw(source: Operator, like: Value, dtype: DType | None, offset: float, scale: float, seed: float | None) -> Value:
+    dtype = like.dtype if dtype is None else dtype
+    draws = source(shape=like.shape, dtype=dtypes.accumulator(dtype), seeds=op.Seeds(seed))
+    return op.cast(op.add(op.multiply(draws, scale), offset), dtype)
 
 
 @converter("Bernoulli")
