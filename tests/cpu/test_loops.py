@@ -7,7 +7,9 @@ import mindrt
 from mindrt import operators as op
 from mindrt.errors import OperandError
 from mindrt.ir import dtypes
+from mindrt_cpu.native import kernels
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, FIXED_POWERS, REDUCTIONS
+from mindrt_cpu.native.loops.nests import describe_loops
 from tests.cpu.guarded import WIDTHS, assert_same, check, compare, graph_of, load_both, load_guarded
 
 COMMON = ("float32", "int64", "bool")
@@ -171,3 +173,18 @@ def test_strided_unaligned_and_read_only_inputs(strategy):
     unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
     for feed in (unaligned, x.T, x[::-2, ::2], np.broadcast_to(x[0], x.shape)):
         assert_same(model.run({"input_0": feed})["output_0"], np.exp(feed) @ feed)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_closely_spaced_elements_are_read_without_passing_either_end(dtype):
+    def spaced(x):
+        return [op.slice_axis(x, 0, None, None, step) for step in (2, 3, 4, -1, -3)]
+
+    check(spaced, f"{dtype}[n]", sizes={"n": (0, 1, 8, 15, 22, 29, 31, 46, 61, 200)})
+
+
+def test_twin_reductions_read_along_their_rows(monkeypatch):
+    described = []
+    monkeypatch.setattr(kernels, "describe_loops", lambda body: described.append(describe_loops(body)) or described[-1])
+    check(lambda x: (op.reduce_min(x, axes=(1,)), op.reduce_max(x, axes=(1,))), "float32[n, 96]", examples=3)
+    assert [it.lanes_reduced for it in described] == [True]

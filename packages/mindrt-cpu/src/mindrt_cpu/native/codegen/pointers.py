@@ -82,8 +82,8 @@ class Pointer:
             bits._write(value)
             return
         if count is None and isinstance(stride, int):
-            for lane in range(lanes):
-                (bits + lane * stride)._write(value.lane(lane))
+            for place in range(lanes):
+                (bits + place * stride)._write(value.lane(place))
             return
         with k.when(self._is_dense(lanes, stride, count), likely=True):
             bits._write(value)

@@ -13,7 +13,7 @@ _GATHERED_DEPTHS = 32
 
 
 def copy_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
-    """`source` as dense rows of `staged`'s type, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
+    """`source` as dense rows, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
     k = staged.code
     if is_number(source.row_stride, 1) and not is_number(source.depth_stride, 1):
         copy_transposed(staged, pitch, source.start, source.depth_stride, rows, length)

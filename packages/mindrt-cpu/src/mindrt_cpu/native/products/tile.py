@@ -68,9 +68,9 @@ class Tile:
         if panel.element == FLOAT64:
             # Registers are left for an element of each of its few rows, but not for a whole step of the panel.
             factors = [element.load().broadcast(count) for element in left]
-            for place, totals in enumerate(zip(*self.sums, strict=True)):
+            for place, column in enumerate(zip(*self.sums, strict=True)):
                 vector = (panel + place * count).load(count)
-                for factor, total in zip(factors, totals, strict=True):
+                for factor, total in zip(factors, column, strict=True):
                     total.set(multiply_add(factor, vector, total))
             return
         right = [(panel + vector * count).load(count) for vector in range(self._vectors)]
