@@ -32,7 +32,7 @@ def _strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def agrees(function, *calls, tolerance=1e-4, strides=True, **options):
+def agrees(function, *calls, tolerance=1e-4, strides=True, least_compiles=1, **options):
     """Check each call's results, and what it leaves in its arguments and in a module's state. Returns the record."""
     twin = copy.deepcopy(function)
     ours = compiled(function, **{"fallback": False, **PLAIN_KERNELS, **options})
@@ -47,7 +47,7 @@ def agrees(function, *calls, tolerance=1e-4, strides=True, **options):
             assert_close(arguments, theirs, tolerance, strides=False)
     if isinstance(function, torch.nn.Module):
         assert_close(function.state_dict(), twin.state_dict(), tolerance)
-    assert record.stats().compiles > 0
+    assert record.stats().compiles >= least_compiles
     return record
 
 

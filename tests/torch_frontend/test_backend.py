@@ -234,6 +234,18 @@ def test_sizes_that_depend_on_data():
     assert len(record.models) == 1 and all("unique" in line for line in record.opaque)
 
 
+def test_views_whose_start_depends_on_data():
+    calls = [(torch.randn(5, 3), torch.tensor(start)) for start in (1, 3, -2)]
+    agrees(lambda x, start: (x + 1).narrow(0, start, 2), *calls, fullgraph=True)
+    agrees(lambda x, start: x.narrow(0, start, 2), *calls, fullgraph=True, fallback=True, least_compiles=0)
+
+
+def test_a_view_of_an_argument_in_another_dtype():
+    calls = torch.randn(5, 3), torch.randn(6, 4)
+    agrees(lambda x: x[2:].view(torch.int32), *calls, dynamic=True, fallback=True, least_compiles=0)
+    agrees(lambda x: (x[2:] + 1).view(torch.int32), *calls, dynamic=True)
+
+
 def test_promotion():
     def function(small, whole, truth, half):
         scalar = torch.tensor(2.5, dtype=torch.float64)

@@ -30,7 +30,7 @@ def test_a_share_of_the_samples(name):
     assert not outcome.failures and outcome.compared
 
 
-@pytest.mark.parametrize("name", ["narrow", "nn.functional.pixel_shuffle", "nn.functional.group_norm"])
+@pytest.mark.parametrize("name", ["nn.functional.pixel_shuffle", "nn.functional.group_norm"])
 def test_samples_with_symbolic_sizes(name):
     outcome = samples.check(name, most=2, dynamic=True, gradients=True, fallback=False, **PLAIN_KERNELS)
     assert not outcome.failures and outcome.compared

@@ -59,18 +59,22 @@ def as_memory(value: Value, tensor: torch.Tensor) -> Value:
     return reshaped(in_memory_order(value, tensor), (value.type.size,))
 
 
-def base_of(node: fx.Node) -> fx.Node:
-    """The node that owns the memory which `node` views, with the same dtype and meaning. It may be `node` itself."""
+def base_of(node: fx.Node, *, reinterpreted: bool = False) -> fx.Node:
+    """The node that owns the memory which `node` views. It may be `node` itself.
+
+    Unless `reinterpreted`, the search stops at a view that gives the bytes another dtype or sign.
+    """
     while True:
         view = node.all_input_nodes[0] if node.target is operator.getitem else node
         target = view.target
         if not (isinstance(target, OpOverload) and (target.is_view or str(target) in _UNDECLARED_VIEWS)):
             return node
         viewed = view.all_input_nodes[0]
-        if viewed.op == "get_attr" or _meaning(node.meta["val"]) != _meaning(viewed.meta["val"]):
+        if viewed.op == "get_attr" or not (reinterpreted or _meaning(node) == _meaning(viewed)):
             return node
         node = viewed
 
 
-def _meaning(tensor: torch.Tensor) -> tuple[object, ...]:
+def _meaning(node: fx.Node) -> tuple[object, ...]:
+    tensor = node.meta["val"]
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()

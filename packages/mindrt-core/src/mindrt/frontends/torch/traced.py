@@ -21,7 +21,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from mindrt.errors import UnsupportedError
 from mindrt.frontends.torch.importer import Importer
 from mindrt.frontends.torch.inputs import bind_sizes
-from mindrt.frontends.torch.origins import is_effect
+from mindrt.frontends.torch.origins import is_effect, origin_of
 from mindrt.frontends.torch.registry import operand
 from mindrt.frontends.torch.scalars import SYMBOLIC, expression_of, hint, scalar_dtype
 from mindrt.frontends.torch.storage import (
@@ -178,14 +178,23 @@ class _Crossing:
     def _tensor_result(self, node: fx.Node, alone: bool) -> Result:
         base = base_of(node)
         view, whole = node.meta["val"], base.meta["val"]
-        # Where a view starts may depend on data, and then no expression tells it.
-        if base is node or not self._scalars.knows(view.storage_offset()):
+        is_placed = self._scalars.knows(view.storage_offset())
+        if base in self._positions:
+            can_view = is_placed
+        elif base_of(node, reinterpreted=True) in self._positions:
+            can_view = False
+        elif base is node:
             return self._whole(node)
-        if base not in self._positions:
-            fills_base = is_dense(view) and hint(view.numel()) == hint(whole.numel())
-            if (alone and fills_base) or not is_dense(whole):
+        else:
+            can_view = is_placed and is_dense(whole)
+            if alone and (not can_view or (is_dense(view) and hint(view.numel()) == hint(whole.numel()))):
                 return self._whole(node)
-        source = self._whole(base)
+        if not can_view:
+            # A copy would not do: AOTAutograd makes the view again, from the strides and offset of what we return.
+            raise UnsupportedError(f"{origin_of(node)} returns a view of shared memory that mindrt cannot locate.")
+        return self._whole(node) if base is node else self._view(self._whole(base), view, whole)
+
+    def _view(self, source: Callable[[Call], torch.Tensor], view: torch.Tensor, whole: torch.Tensor) -> Result:
         shape, strides, offset = map(
             self._later, (view.shape, view.stride(), [view.storage_offset() - whole.storage_offset()])
         )
