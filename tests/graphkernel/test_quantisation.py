@@ -6,7 +6,7 @@ import pytest
 import mindrt
 from mindrt import operators as op
 from mindrt.backend import Symbol, ValueType, constant, dtypes
-from tests.graphkernel.harness import build
+from tests.graphkernel.harness import assert_same, build, counts, rewritten
 
 SAME = {"strides": (1,), "dilations": (1,), "before": (1,), "after": (1,)}
 LAYERS = {
@@ -51,3 +51,41 @@ def test_a_layer_multiplies_bytes(name, bias_steps):
 
 def test_scales_along_the_depth_leave_it_in_floats():
     assert "integer_" not in explained_and_checked((6, 6), (6, 1), (6,), op.matmul)
+
+
+def quantised_silu(x, gate=None):
+    def real(numbers):
+        return op.dequantize(numbers, constant(np.float32(0.05)), constant(7, x.dtype))
+
+    def stored(floats):
+        return op.quantize(floats, constant(np.float32(0.05)), constant(7, x.dtype))
+
+    return stored(op.multiply(real(x), real(stored(op.sigmoid(real(gate or x))))))
+
+
+@pytest.mark.parametrize("dtype", [dtypes.INT8, dtypes.UINT8], ids=str)
+def test_an_activation_is_one_look_up(dtype):
+    graph = build(quantised_silu, ValueType(dtype, (16, 16)))
+    assert counts(result := rewritten(graph)) == {"convert": 1, "take": 1}
+    assert_same(graph, result, [np.arange(256).astype(dtype).reshape(16, 16)], tolerance=0)
+
+
+def test_a_function_of_two_tensors_is_no_look_up():
+    graph = build(quantised_silu, *[ValueType(dtypes.INT8, (256,))] * 2)
+    assert counts(result := rewritten(graph))["take"] == 1
+    assert_same(graph, result, list(np.random.default_rng(0).integers(-128, 128, (2, 256), np.int8)), tolerance=0)
+
+
+@pytest.mark.parametrize(("zero", "unchanged"), [(7, True), (8, False)])
+def test_rows_of_a_table_stay_bytes(zero, unchanged):
+    table, scale = np.arange(256, dtype=np.uint8).reshape(2, 128), np.float32(0.3)
+
+    def rows(indices):
+        chosen = op.matrix_transpose(op.take(op.dequantize_bytes(table, scale, np.uint8(7)), indices, axis=0))
+        return op.quantize(chosen, constant(scale), constant(zero, dtypes.UINT8))
+
+    graph = build(rows, ValueType(dtypes.INT64, (2,)))
+    result = rewritten(graph)
+    assert result.nodes[0].inputs[0].dtype == dtypes.UINT8
+    assert (counts(result) == {"take": 1, "transpose": 1}) == unchanged
+    assert_same(graph, result, [np.array([1, 0])], tolerance=0)

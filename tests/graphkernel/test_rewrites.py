@@ -266,8 +266,8 @@ def test_every_rule_has_a_case(monkeypatch):
         monkeypatch.setattr(table, "table", {key: list(map(watched, found)) for key, found in table.table.items()})
     for case in REWRITTEN.values():
         rewritten(build(case.function, *case.types))
-    # Attention has a file of its own.
-    assert {rule.__name__ for rule in rules - applied} == {"attention", "attention_operands"}
+    # Attention and quantisation have files of their own.
+    assert {rule.__name__ for rule in rules - applied} == {"attention", "attention_operands", "table_of_results"}
 
 
 def test_a_factor_that_widens_a_layer_norm_stays_outside_it():

@@ -8,9 +8,10 @@ from mindrt_graphkernel.rewrites.normalisation import NORMALISATIONS
 from mindrt_graphkernel.rewrites.quantisation import multiply_bytes
 from mindrt_graphkernel.rewrites.siblings import merge_sibling_products
 from mindrt_graphkernel.rewrites.simplification import SIMPLIFICATIONS
+from mindrt_graphkernel.rewrites.tables import TABLES
 
 __all__ = ["FIRST_RULES", "SECOND_RULES", "merge_sibling_products", "multiply_bytes"]
 
 FIRST_RULES = Rules(SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS)
-SECOND_RULES = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS)
+SECOND_RULES = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS, TABLES)
 """These need to know how many readers a value has once the first rules have dropped some."""

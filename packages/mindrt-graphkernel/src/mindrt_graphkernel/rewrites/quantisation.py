@@ -44,19 +44,26 @@ class _Bytes(NamedTuple):
 
 def _as_bytes(value: Value, axes: tuple[int, ...]) -> _Bytes | None:
     """The bytes that `value` stands for, if their scale and zero vary along `axes` only."""
-    view = made_by(value, op.transpose, op.reshape)
-    source = made_by(view.inputs[0] if view else value, op.dequantize_bytes)
-    if source is None:
+    node = made_by(value, op.dequantize_bytes)
+    fits = node and all(varies_only_along(parameter, axes, value.shape) for parameter in node.inputs[1:])
+    return _Bytes(*node.inputs) if node and fits else None
+
+
+@rules.on(op.reshape, op.strided_slice, op.take)
+def move_bytes(node: Node, scene: Scene) -> Value | None:
+    """So that a product finds the bytes behind a view, and a table of embeddings stays small."""
+    if not (found := _as_bytes(node.inputs[0], ())):
         return None
-    numbers, *parameters = source.inputs
-    if view:
-        if view.operator is op.transpose:
-            full = (reshaped(it, (*[1] * (numbers.rank - it.rank), *it.shape)) for it in parameters)
-            parameters = [op.transpose(it, **view.attributes) for it in full]
-        elif any(it.rank for it in parameters):
-            return None
-        numbers = view.operator(numbers, **view.attributes)
-    return _Bytes(numbers, *parameters) if all(varies_only_along(it, axes, value.shape) for it in parameters) else None
+    moved = node.operator(found.numbers, *node.inputs[1:], **node.attributes)
+    return op.dequantize_bytes(moved, reshaped(found.scale, ()), reshaped(found.zero, ()))
+
+
+@rules.on(op.transpose)
+def transpose_bytes(node: Node, scene: Scene) -> Value | None:
+    if not (source := made_by(node.inputs[0], op.dequantize_bytes)):
+        return None
+    full = (reshaped(it, (*[1] * (node.output.rank - it.rank), *it.shape)) for it in source.inputs)
+    return op.dequantize_bytes(*(op.transpose(it, **node.attributes) for it in full))
 
 
 @rules.on(*_OF_BYTES)
