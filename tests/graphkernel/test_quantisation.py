@@ -66,13 +66,15 @@ def quantised_silu(x, gate=None):
 @pytest.mark.parametrize("dtype", [dtypes.INT8, dtypes.UINT8], ids=str)
 def test_an_activation_is_one_look_up(dtype):
     graph = build(quantised_silu, ValueType(dtype, (16, 16)))
-    assert counts(result := rewritten(graph)) == {"convert": 1, "take": 1}
+    result = rewritten(graph)
+    assert counts(result) == {"convert": 1, "take": 1}
     assert_same(graph, result, [np.arange(256).astype(dtype).reshape(16, 16)], tolerance=0)
 
 
 def test_a_function_of_two_tensors_is_no_look_up():
     graph = build(quantised_silu, *[ValueType(dtypes.INT8, (256,))] * 2)
-    assert counts(result := rewritten(graph))["take"] == 1
+    result = rewritten(graph)
+    assert counts(result)["take"] == 1
     assert_same(graph, result, list(np.random.default_rng(0).integers(-128, 128, (2, 256), np.int8)), tolerance=0)
 
 
