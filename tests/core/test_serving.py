@@ -3,6 +3,7 @@
 import array
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -19,6 +20,7 @@ import mindrt
 from mindrt import operators as op
 from mindrt.actors.workers import WORKERS, Workers
 from mindrt.backend import constant
+from mindrt.ir import defer
 from tests.core.probe import PATIENCE, Gate, Probe, chain, floats, graph_of, named, only
 from tests.smoke.tiny import tiny_feeds, tiny_model
 
@@ -246,3 +248,28 @@ def test_a_worker_outlives_a_callback_that_exits(caplog):
 
 def test_a_timeout_too_large_for_a_float_is_none():
     assert only(Probe().load(chain(1)).run(X, timeout=10**400)).tolist() == [-1, -2]
+
+
+def test_ctrl_c_at_any_point_is_heard_and_forgets_no_compilation():
+    """Each trial raises at the start of one more call within mindrt, which is where Python looks for signals."""
+    model = Probe().load(graph_of(lambda x: defer(lambda y: [op.exp(y)], [x], 1), x=None), memory_limit=1 << 20)
+    model.run(X)
+    compiles = model.stats().compiles
+    for point in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument, point=point, calls=calls):
+            in_mindrt = frame.f_globals["__name__"].startswith("mindrt.")
+            if in_mindrt and event in ("call", "c_return") and next(calls) == point:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            model.run(X)
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.setprofile(None)
+        break
+    assert next(calls) == point > 0
+    assert model.stats().compiles == compiles

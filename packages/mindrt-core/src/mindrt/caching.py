@@ -1,7 +1,9 @@
 """A bounded cache for things that take long to make."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from mindrt.forking import renew_now_and_after_fork
@@ -19,7 +21,7 @@ class OnceCache(Generic[T]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: dict[Hashable, T] = {}
+        self._entries = OrderedDict[Hashable, T]()
         renew_now_and_after_fork(self)
 
     def renew(self) -> None:
@@ -28,27 +30,32 @@ class OnceCache(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T], check: Callable[[], object] = lambda: None) -> T:
         """`check` is called while waiting for another thread, and may raise to give up."""
-        while True:
-            with self._lock:
-                if key in self._entries:
-                    found = self._entries[key] = self._entries.pop(key)
-                    return found
-                other = self._making.get(key)
-                if other is None:
-                    done = self._making[key] = threading.Event()
-                    break
-            while not other.wait(_PATIENCE):
-                check()
         try:
+            return self._find(key)
+        except KeyError:
+            turn = threading.Event()
+        # The turn is taken within the `try`, so that Ctrl-C cannot leave others waiting for it for ever.
+        try:
+            while (other := self._making.setdefault(key, turn)) is not turn:
+                if not other.wait(_PATIENCE):
+                    check()
+            with suppress(KeyError):
+                return self._find(key)
             made = make()
             with self._lock:
                 self._entries[key] = made
                 if len(self._entries) > self._capacity:
-                    del self._entries[next(iter(self._entries))]
+                    self._entries.popitem(last=False)
             return made
         finally:
-            self._making.pop(key, None)
-            done.set()
+            if self._making.get(key) is turn:
+                del self._making[key]
+            turn.set()
+
+    def _find(self, key: Hashable) -> T:
+        with self._lock:
+            self._entries.move_to_end(key)
+            return self._entries[key]
 
     def discard(self, key: Hashable) -> None:
         """Forget an entry. It takes no lock, since the garbage collector may call it on a thread that holds ours."""

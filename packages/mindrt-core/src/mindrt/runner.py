@@ -93,7 +93,7 @@ class Runner:
         return Stats(
             compiles=self.compiler.compiles,
             launches=counters.launches,
-            bytes_held=self.pool.held + sum(device.bytes_held for device in self._devices),
+            bytes_held=self.pool.settle() + sum(device.bytes_held for device in self._devices),
             cache_hits=counters.plan_lookups - counters.plans_made,
             cache_misses=counters.plans_made,
             captures=sum(device.captures for device in self._devices),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from collections import deque
 from dataclasses import dataclass
 
 from mindrt.device.context import DeviceContext
@@ -33,35 +35,39 @@ class MemoryPool:
         renew_now_and_after_fork(self)
 
     def renew(self) -> None:
-        # Reentrant, since the garbage collector may drop a claim at any point.
         self.lock = threading.RLock()
         self.idle: list[Workspace] = []
         self.held = 0
         """Bytes in workspaces, idle or leased, and under a limit also in the runs' tensors."""
+        self.dropped: deque[_Claim] = deque()
+        """The claims of tensors that have gone, and that `held` still counts."""
 
-    def reserve(self, size: int) -> None:
+    def settle(self) -> int:
+        """Bring `held` up to date, and return it."""
         with self.lock:
-            if self.limit is not None and self.held + size > self.limit:
-                self.trim()
-                if self.held + size > self.limit:
-                    raise OverLimit(f"memory_limit is {self.limit:,} bytes, of which {self.held:,} are in use")
-            self.held += size
+            while self.dropped:
+                claim = self.dropped.popleft()
+                claim.lease.withdraw(claim)
+            return self.held
+
+    def has_room(self, size: int) -> bool:
+        return self.limit is None or self.settle() + size <= self.limit
 
     def trim(self) -> None:
         with self.lock:
             self.held -= sum(workspace.size for workspace in self.idle)
-            self.idle.clear()
+            self.idle = []
 
 
 class Lease:
     """One run's part of the pool. Closing it gives everything back, whatever still points at the tensors."""
 
-    __slots__ = ("_held", "_open", "_pool", "_spare")
+    __slots__ = ("_claims", "_held", "_pool", "_spare")
 
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
         self._held = 0
-        self._open = True
+        self._claims: dict[int, _Claim] = {}
         # A workspace stays with its run until the end, since a device may be working in it after the launch returns.
         self._spare: list[Workspace] = []
 
@@ -70,7 +76,14 @@ class Lease:
         if self._pool.limit is None:
             return object()
         self._reserve(size)
-        return _Claim(self, size)
+        owner = _Owner()
+        claim = _Claim(owner, self._pool.dropped.append)
+        claim.lease, claim.size, self._claims[id(claim)] = self, size, claim
+        return owner
+
+    def withdraw(self, claim: _Claim) -> None:
+        if self._claims.pop(id(claim), None) is not None:
+            self._release(claim.size)
 
     def borrow(self, device: DeviceContext, size: int) -> Workspace:
         """At least `size` bytes. The smallest workspace that fits is reused; failing that, one is replaced."""
@@ -81,7 +94,7 @@ class Lease:
                 self._held += found.size
             if found and found.size >= size and (pool.limit is None or found.size <= 2 * size):
                 return found
-            self.release(found.size if found else 0)
+            self._release(found.size if found else 0)
         del found
         if pool.limit is None:
             # Room to spare, so that a growing sequence does not allocate at every step.
@@ -92,12 +105,6 @@ class Lease:
     def give_back(self, workspace: Workspace) -> None:
         self._spare.append(workspace)
 
-    def release(self, size: int) -> None:
-        with self._pool.lock:
-            if self._open:
-                self._held -= size
-                self._pool.held -= size
-
     def close(self) -> None:
         pool = self._pool
         with pool.lock:
@@ -106,26 +113,46 @@ class Lease:
                 self._held -= workspace.size
             pool.held -= self._held
             self._spare.clear()
-            self._held, self._open = 0, False
+            self._claims.clear()
+            self._held = 0
 
     def _reserve(self, size: int) -> None:
         pool = self._pool
         with pool.lock:
-            if pool.limit is not None and pool.held + size > pool.limit:
-                self.release(sum(workspace.size for workspace in self._spare))
-                self._spare.clear()
-            pool.reserve(size)
+            if not pool.has_room(size):
+                self._make_room(size)
+            pool.held += size
             self._held += size
 
+    def _make_room(self, size: int) -> None:
+        """Give up this run's spare workspaces, and if that is not enough the idle ones."""
+        pool = self._pool
+        freed, self._spare = sum(workspace.size for workspace in self._spare), []
+        self._release(freed)
+        if not pool.has_room(size):
+            pool.trim()
+        if not pool.has_room(size):
+            raise OverLimit(f"memory_limit is {pool.limit:,} bytes, of which {pool.held:,} are in use")
 
-class _Claim:
-    __slots__ = ("_lease", "_size")
+    def _release(self, size: int) -> None:
+        with self._pool.lock:
+            self._held -= size
+            self._pool.held -= size
 
-    def __init__(self, lease: Lease, size: int) -> None:
-        self._lease, self._size = lease, size
 
-    def __del__(self) -> None:
-        self._lease.release(self._size)
+class _Owner:
+    __slots__ = ("__weakref__",)
+
+
+class _Claim(weakref.ref[_Owner]):
+    """Puts itself among the pool's `dropped` when its tensor goes.
+
+    A `__del__` would be simpler, but Python discards a KeyboardInterrupt that arrives within one.
+    """
+
+    __slots__ = ("lease", "size")
+    lease: Lease
+    size: int
 
 
 def _take_best(workspaces: list[Workspace], device: DeviceContext, size: int) -> Workspace | None:
