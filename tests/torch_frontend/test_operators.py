@@ -5,13 +5,17 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
+from mindrt.compat import dynamo
+from mindrt.frontends.torch.freezing import Weights
 from mindrt.frontends.torch.registry import CONVERTERS
 from mindrt.options import Options
 from tests.torch_frontend import samples
 from tests.torch_frontend.compare import PLAIN_KERNELS, agrees, assert_close
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 QUICK = """
     add div.floor_rounding pow clamp where eq __getitem__ index_put scatter_reduce.mean gather slice_scatter unfold roll
@@ -22,6 +26,37 @@ QUICK = """
 
 ALL_OPAQUE = re.compile(r"(linalg\.(?!vector_norm)|fft|special\.(?!entr|xlog)|sparse|jiterator|svd|pca).*")
 """Families that would only run in Torch."""
+
+WITHOUT_SAMPLES = {
+    "aten.__lshift__": lambda x: (x * 9).long() << 2,
+    "aten.__rshift__": lambda x: (x * 9).long() >> 1,
+    "aten._batch_norm_no_update": lambda x: aten._batch_norm_no_update(x, *x[0], x[1, 0] ** 2, 0.1, 0.1)[0],
+    "aten._embedding_bag_forward_only": lambda x: F.embedding_bag(torch.tensor([[0, 2], [1, 1]]), x[0]),
+    "aten._fused_rms_norm": lambda x: aten._fused_rms_norm(x, [3], x[0, 0], None),
+    "aten._int_mm": lambda x: aten._int_mm(*(x * 9).to(torch.int8)),
+    "aten._native_batch_norm_legit_no_training": lambda x: aten._native_batch_norm_legit_no_training(
+        x, *x[0], x[1, 0] ** 2, 0.1, 0.1
+    )[0],
+    "aten.empty_permuted": lambda x: torch.empty_permuted((2, 3, 3), (2, 0, 1)).copy_(x),
+    "aten.empty_strided": lambda x: torch.empty_strided((2, 3, 3), (1, 2, 6)).copy_(x),
+    "aten.masked_select": lambda x: x.masked_select(x[0] > 0),
+    "aten.nonzero": lambda x: x.relu().nonzero(),
+    "aten.reflection_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "reflect"),
+    "aten.replication_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "replicate"),
+    "aten.unsafe_split_with_sizes": lambda x: aten.unsafe_split_with_sizes(x + 1, [1, 2], 1),
+    "aten.view.dtype": lambda x: (x + 1).view(torch.int32),
+    "prims.broadcast_in_dim": lambda x: prims.broadcast_in_dim(x, (2, 4, 3, 3), (0, 2, 3)) + 1,
+    "prims.convert_element_type": lambda x: prims.convert_element_type(x, torch.float64),
+    "prims.iota": lambda x: prims.iota(4, start=3, step=-2, dtype=torch.int32, device=x.device, requires_grad=False),
+    "prims.squeeze": lambda x: prims.squeeze(x[:1], (0,)) + 1,
+    "prims.sum": lambda x: prims.sum(x, (0, 2)),
+    "prims.var": lambda x: prims.var(x, (1,), 1.0),
+    "prims.transpose": lambda x: prims.transpose(x, (2, 0, 1)) + 1,
+    "prims.view_of": lambda x: prims.view_of(x) + 1,
+}
+"""Calls on a float32[2, 3, 3], for converters that the samples do not reach."""
+
+TESTED_APART = re.compile(r".*(attention|transformer|lstm|gru|rnn).*")
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -46,7 +81,19 @@ def test_every_converter_agrees_on_the_samples():
             failures += outcome.failures
             targets |= outcome.targets
     assert not failures
-    print(CONVERTERS.keys() - targets - {target.rpartition(".")[0] for target in targets})
+    reached = {*targets, *(target.rpartition(".")[0] for target in targets), *WITHOUT_SAMPLES}
+    assert not [name for name in CONVERTERS if name not in reached and not TESTED_APART.fullmatch(name)]
+
+
+@pytest.mark.parametrize("name", WITHOUT_SAMPLES)
+def test_operators_without_samples(name):
+    # Prims cannot be made functional, and the fused norm is whole only on a GPU, so these are traced as they stand.
+    as_written = name.startswith(("prims", "aten._fused"))
+    x, call = torch.randn(2, 3, 3), WITHOUT_SAMPLES[name]
+    function = call if as_written else torch.func.functionalize(call)
+    graph = make_fx(lambda x: tree_leaves(function(x)), tracing_mode="fake", pre_dispatch=as_written)(x)
+    compiled = dynamo._Graph("sample", graph, Options(fallback=False, **PLAIN_KERNELS), Weights())
+    assert_close(compiled([x]), call(x))
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ logger = logging.getLogger("mindrt")
 
 _PLACEMENT = {
     "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit",
-    "sparse_grad",
+    "sparse_grad", "output_dtype",
 }  # fmt: skip
 """Keywords that the type of the result already reflects, or that mean nothing to the IR."""
 

@@ -15,7 +15,7 @@ from mindrt.ir import Value
 
 Order = tuple[int, ...]
 
-_UNDECLARED_VIEWS = {"aten._unsafe_view.default"}
+_UNDECLARED_VIEWS = {"aten._unsafe_view.default", "aten.unsafe_split.Tensor", "aten.unsafe_split_with_sizes.default"}
 
 
 def memory_order(tensor: torch.Tensor) -> Order:

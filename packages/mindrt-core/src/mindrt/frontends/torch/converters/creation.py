@@ -5,10 +5,7 @@ from mindrt.frontends.torch.registry import Number, converter, operand, reshaped
 from mindrt.ir import Value, ValueType, dtypes
 
 
-@converter(
-    "alias", "clone", "detach", "lift_fresh", "lift_fresh_copy", "_to_copy", "_lazy_clone", "_conj_physical",
-    "prims.convert_element_type", "prims.view_of",
-)  # fmt: skip
+@converter("alias", "clone", "detach", "lift_fresh_copy", "_to_copy", "prims.convert_element_type", "prims.view_of")
 def same_elements(out: ValueType, x: Value, *how: object) -> Value:
     return x
 
@@ -25,8 +22,8 @@ converter("scalar_tensor")(lambda out, x: operand(x, out.dtype))
 converter("new_full")(lambda out, like, shape, fill: filled(out, like, fill))
 converter("ones", "ones_like", "new_ones")(lambda out, *_: filled(out, None, 1))
 converter(
-    "zero", "zeros", "zeros_like", "new_zeros", "_efficientzerotensor", "empty", "empty_like", "empty_permuted",
-    "empty_strided", "new_empty", "new_empty_strided",
+    "zero", "zeros", "zeros_like", "new_zeros", "_efficientzerotensor", "empty", "empty_like",
+    "empty_strided", "new_empty", "new_empty_strided", "empty_permuted",
 )(lambda out, *_: filled(out, None, 0))  # fmt: skip
 
 

@@ -251,8 +251,8 @@ def _is_grid(given: dict[int, Value]) -> bool:
     )
 
 
-@converter("index_put", "_unsafe_index_put", "_index_put_impl")
-def index_put(out: ValueType, x: Value, indices: Indices, values: Value, accumulate: bool, *unsafe: bool) -> Value:
+@converter("index_put", "_unsafe_index_put")
+def index_put(out: ValueType, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
     values = op.cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and _is_mask(given[0][1]) and values.type.size == 1 and not accumulate:

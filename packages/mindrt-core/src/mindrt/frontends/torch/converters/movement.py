@@ -8,7 +8,7 @@ from mindrt.frontends.torch.registry import Number, at_least_vector, axis_of, co
 from mindrt.ir import Dim, Shape, Value, ValueType, dims, require
 
 
-@converter("view", "_unsafe_view", "_reshape_alias", "_reshape_copy", "squeeze", "unsqueeze", "prims.squeeze")
+@converter("view", "_unsafe_view", "squeeze", "unsqueeze", "prims.squeeze")
 def reshape(out: ValueType, x: Value, *how: object) -> Value:
     return reshaped(x, out.shape)
 
@@ -75,7 +75,7 @@ def unbind(out: Sequence[ValueType], x: Value, dim: int) -> list[Value]:
     return op.split(x, axis_of(x, dim), (1,) * len(out))
 
 
-@converter("cat", "prims.cat")
+@converter("cat")
 def concatenate(out: ValueType, parts: Sequence[Value], dim: int) -> Value:
     # Torch skips an empty vector, whatever the rank of the others: caches of keys and values start as one.
     kept = [op.cast(part, out.dtype) for part in parts if part.rank == len(out.shape) and part.shape[dim] != 0]
@@ -89,7 +89,7 @@ def stack(out: ValueType, parts: Sequence[Value], dim: int) -> Value:
     return op.stack([op.cast(part, out.dtype) for part in parts], dim)
 
 
-@converter("flip", "prims.rev")
+@converter("flip")
 def flip(out: ValueType, x: Value, axes: Sequence[int]) -> Value:
     for dim in axes:
         x = op.flip(at_least_vector(x), axis_of(x, dim))
