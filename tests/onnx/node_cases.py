@@ -117,7 +117,8 @@ def main():
     ):
         print(name, reason, flush=True)
         failed += 1
-    print(f"{len(cases) - failed} of {len(cases)} cases pass")
+    unheld = sum(case.is_unmatchable for case in cases)
+    print(f"{len(cases) - failed} of {len(cases)} cases pass; {unheld} are checked for their types and shapes only")
 
 
 if __name__ == "__main__":

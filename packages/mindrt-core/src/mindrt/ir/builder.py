@@ -230,7 +230,7 @@ def _changes_nothing(node: Node) -> bool:
 
 
 def _fits(element: Dim, dtype: DType) -> bool:
-    """Whether `element` is what a kernel would give. Sizes are taken not to overflow 32 bits, as exporters take them."""
+    """Whether `element` is what a kernel would give. Like exporters, it takes sizes not to overflow 32 bits."""
     low, high = bounds_of(element)
     if isinstance(element, Expression) and dtype in (dtypes.INT32, dtypes.INT64):
         return element.depth <= _DEEPEST_ELEMENT and max(-low, high) <= _LARGEST_ELEMENT
