@@ -10,7 +10,7 @@ from mindrt.actors.context import Frame, Slots
 from mindrt.device.context import DeviceContext
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import RunError
-from mindrt.ir import Array, Node, Sizes, Symbol, ValueType, dtypes
+from mindrt.ir import Array, Node, Sizes, ValueType, dtypes
 
 
 class NodeActor(OpActor):
@@ -46,7 +46,7 @@ class ReadSizesActor(NodeActor):
     infers = True
 
     def run(self, frame: Frame, inputs: Slots) -> Slots:
-        symbols = cast("tuple[Symbol, ...]", self.node.attributes["symbols"])
+        symbols = self.node.attribute("symbols", tuple)
         frame.bindings.update(zip(symbols, map(int, frame.context.read(inputs[0]).flat), strict=True))
         return []
 

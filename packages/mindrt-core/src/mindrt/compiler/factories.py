@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
 
 from mindrt import operators as op
 from mindrt.actors.actor import OpActor
@@ -13,12 +12,12 @@ from mindrt.actors.host import CopyActor, PythonCallActor, ReadShapeActor, ReadS
 from mindrt.actors.kernels import KernelActor, SuperKernelActor
 from mindrt.compiler.stretches import record
 from mindrt.compiler.templates import instantiate
-from mindrt.ir import Demand, Graph, Node, Operator, origins_of
+from mindrt.ir import Graph, Node, Operator, origins_of
 from mindrt.ir.graph import name_origins
 
 
 def _any_type_actor(node: Node, part: Part) -> OpActor:
-    compiler, demands = part.compiler, cast("tuple[Demand, ...]", node.attributes["demands"])
+    compiler, demands = part.compiler, node.attribute("demands", tuple)
     transform = partial(instantiate, node.attribute("template", Graph), compiler.folder)
     return AnyTypeKernelActor(
         node.place, node.inputs, node.outputs, demands, transform, compiler.compile, compiler.schedule

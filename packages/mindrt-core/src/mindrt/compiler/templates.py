@@ -1,8 +1,6 @@
 """Splits off what cannot be built before a run, and builds it once a run has shown enough."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 from mindrt import operators as op
 from mindrt.actors.any_type import Key, Seen
@@ -52,7 +50,7 @@ def _make_template(late: Graph, own: set[Value]) -> tuple[Graph, dict[Value, Dem
     demands: dict[Value, Demand] = {}
     repeated: dict[Node, None] = {}
     for node in late.nodes:
-        asked = cast("Sequence[Demand]", node.attributes["demands"]) if node.operator is op.deferred else ()
+        asked = node.attribute("demands", tuple) if node.operator is op.deferred else ()
         for value, demand in zip(node.inputs, asked or [Demand.RANK] * len(node.inputs), strict=True):
             if value in own or value.constant is not None:
                 continue

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mindrt.actors.context import KernelCallbacks, OpContext
 from mindrt.errors import InputError
-from mindrt.hooks.markers import hookimpl
+from mindrt.hooks.markers import PROJECT, hookimpl
 
 
 class Observer:
@@ -17,8 +17,10 @@ class Observer:
         """Mark the overriding methods as hooks: pluggy would pass over them in silence otherwise."""
         super().__init_subclass__()
         for name in ("mindrt_run_started", "mindrt_kernel_callbacks", "mindrt_run_finished"):
-            if getattr(cls, name) is not getattr(Observer, name):
-                hookimpl(getattr(cls, name))
+            method = getattr(cls, name)
+            # One that is marked already keeps its options.
+            if method is not getattr(Observer, name) and not hasattr(method, f"{PROJECT}_impl"):
+                hookimpl(method)
 
     def mindrt_run_started(self, context: OpContext) -> None:
         pass
