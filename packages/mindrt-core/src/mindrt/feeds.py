@@ -59,8 +59,9 @@ def _naming(name: str, error: InputError) -> InputError:
 
 def to_device(name: str, feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
     """An array must have the declared dtype already. Lists and scalars take it, where that changes no value's kind."""
-    if type(feed) is np.ndarray and declared.dtype is not None and feed.dtype is declared.dtype:
-        return DeviceTensor(device.upload(feed), declared.dtype, feed.shape, device)
+    wanted = declared.dtype
+    if type(feed) is np.ndarray and (feed.dtype in dtypes.ALL if wanted is None else feed.dtype is wanted):
+        return DeviceTensor(device.upload(feed), feed.dtype, feed.shape, device)
     try:
         tensor = _convert(feed, declared, device)
     except InputError as error:

@@ -116,16 +116,17 @@ class Function:
             return self._function(*arguments, **keywords or {})
         leaves, structure = flatten((tuple(arguments), keywords or {}), _is_leaf)
         watching, runner = check_observers(observers), self._runner_for(leaves)
-        try:
-            hash(structure)
-        except TypeError as error:
-            raise InputError(f"an argument is no array, and cannot be fixed either: {error}.") from error
-        needed = self._needed.get(structure, set) if any(map(_is_number, leaves)) else set()
+        unfused, numbers = runner.must_unfuse(watching), tuple(map(_is_number, leaves))
         while True:
-            roles = [_role(leaf, position in needed) for position, leaf in enumerate(leaves)]
-            form = _Form(runner, runner.must_unfuse(watching), structure, tuple(roles))
             try:
-                return self._run(form, leaves, timeout, watching)
+                needed = self._needed.get(structure, set) if any(numbers) else set()
+                form = _Form(runner, unfused, structure, _roles(leaves, needed) if needed else numbers)
+                actor = self._actors.get(form, partial(self._make_actor, form))
+            except TypeError as error:
+                raise InputError(f"an argument is no array, and cannot be fixed either: {error}.") from error
+            feeds = [leaf for leaf, role in zip(leaves, form.leaves, strict=True) if type(role) is not Fixed]
+            try:
+                return _launch(runner, actor, feeds, timeout, watching)
             except NeedsArguments as more:
                 needed |= more.positions
 
@@ -146,20 +147,6 @@ class Function:
         if getattr(inspect.getmodule(self._function), name, None) is self:
             return name
         return Function, (self._function, self._options, self._follows_tensors)
-
-    def _run(self, form: _Form, leaves: list[object], timeout: float | None, observers: Sequence[Observer]) -> object:
-        runner, actor = form.runner, self._actors.get(form, partial(self._make_actor, form))
-        feeds = [leaf for leaf, role in zip(leaves, form.leaves, strict=True) if not isinstance(role, Fixed)]
-        context, chosen = runner.open(timeout), []
-
-        def start() -> tuple[ActorSet, list[DeviceTensor]]:
-            device, pairs = runner.compiler.device, zip(actor.inputs, feeds, strict=True)
-            inputs = [to_device(value.name, feed, _ANY, device) for value, feed in pairs]
-            chosen.append(actor.specialise(inputs, context))
-            return chosen[0], inputs
-
-        results = runner.run(context, start, observers, to_host=False)
-        return rebuild(chosen[0].results, iter(results))
 
     def _runner_for(self, leaves: Sequence[object]) -> Runner:
         options = self._options
@@ -203,8 +190,28 @@ def _is_leaf(part: object) -> bool:
     return _is_number(part) or (is_array(part) and not isinstance(part, type))
 
 
-def _role(leaf: object, needed: bool) -> Fixed | bool:
-    return _is_number(leaf) and (Fixed.of(leaf) if needed else True)
+def _roles(leaves: Sequence[object], needed: set[int]) -> tuple[Fixed | bool, ...]:
+    """`_Form.leaves`, given the positions of the numbers that Python has needed."""
+    return tuple(_is_number(it) and (Fixed.of(it) if place in needed else True) for place, it in enumerate(leaves))
+
+
+def _launch(
+    runner: Runner,
+    actor: AnyTypeKernelActor[_TracedActors],
+    feeds: Sequence[object],
+    timeout: float | None,
+    observers: Sequence[Observer],
+) -> object:
+    context, chosen = runner.open(timeout), []
+
+    def start() -> tuple[ActorSet, list[DeviceTensor]]:
+        device, pairs = runner.compiler.device, zip(actor.inputs, feeds, strict=True)
+        inputs = [to_device(value.name, feed, _ANY, device) for value, feed in pairs]
+        chosen.append(actor.specialise(inputs, context))
+        return chosen[0], inputs
+
+    results = runner.run(context, start, observers, to_host=False)
+    return rebuild(chosen[0].results, iter(results))
 
 
 def _names_of_leaves(function: Callable[..., object], call: Structure) -> list[str]:
