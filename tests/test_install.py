@@ -27,7 +27,7 @@ def from_wheels(packages, folder):
 
 
 def from_git(packages, folder):
-    return [f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}" for package in packages]
+    return [f"git+{ROOT.as_uri()}#subdirectory=packages/{package}" for package in packages]
 
 
 @pytest.mark.parametrize("source", [from_wheels, from_git])

@@ -136,7 +136,8 @@ def _machine(target: Target) -> llvm.TargetMachine:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    linker = llvm.create_lljit_compiler()
+    # The older linker maps each section on its own, and aborts if code then lies over 2 GB from its constants.
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
     release_llvm()
     return linker
 
