@@ -43,6 +43,8 @@ WITHOUT_SAMPLES = {
     "aten.nonzero": lambda x: x.relu().nonzero(),
     "aten.reflection_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "reflect"),
     "aten.replication_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "replicate"),
+    "aten.square": lambda x: x.square(),
+    "aten.true_divide": lambda x: torch.true_divide(x.long(), 3),
     "aten.unsafe_split_with_sizes": lambda x: aten.unsafe_split_with_sizes(x + 1, [1, 2], 1),
     "aten.view.dtype": lambda x: (x + 1).view(torch.int32),
     "prims.broadcast_in_dim": lambda x: prims.broadcast_in_dim(x, (2, 4, 3, 3), (0, 2, 3)) + 1,
@@ -87,8 +89,8 @@ def test_every_converter_agrees_on_the_samples():
 
 @pytest.mark.parametrize("name", WITHOUT_SAMPLES)
 def test_operators_without_samples(name):
-    # Prims cannot be made functional, and the fused norm is whole only on a GPU, so these are traced as they stand.
-    as_written = name.startswith(("prims", "aten._fused"))
+    # Prims cannot be made functional, and these others would be taken apart, so they are traced as they stand.
+    as_written = name.startswith(("prims", "aten._fused", "aten.square", "aten.true_divide"))
     x, call = torch.randn(2, 3, 3), WITHOUT_SAMPLES[name]
     function = call if as_written else torch.func.functionalize(call)
     graph = make_fx(lambda x: tree_leaves(function(x)), tracing_mode="fake", pre_dispatch=as_written)(x)
