@@ -44,7 +44,7 @@ WITHOUT_SAMPLES = {
     "aten.reflection_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "reflect"),
     "aten.replication_pad3d": lambda x: F.pad(x[None], (1, 2, 0, 1, 1, 0), "replicate"),
     "aten.square": lambda x: x.square(),
-    "aten.true_divide": lambda x: torch.true_divide(x.long(), 3),
+    "aten.true_divide": lambda x: torch.true_divide(x, 3),
     "aten.unsafe_split_with_sizes": lambda x: aten.unsafe_split_with_sizes(x + 1, [1, 2], 1),
     "aten.view.dtype": lambda x: (x + 1).view(torch.int32),
     "prims.broadcast_in_dim": lambda x: prims.broadcast_in_dim(x, (2, 4, 3, 3), (0, 2, 3)) + 1,
