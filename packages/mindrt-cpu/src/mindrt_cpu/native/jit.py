@@ -146,4 +146,9 @@ _loaded: OrderedDict[str, Function] = OrderedDict()
 _library_numbers = itertools.count()
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
+    # The garbage collector unloads code on any thread, holding only llvmlite's own lock. A fork takes that one second.
+    _llvm_lock = llvm.ffi.lib._lock._lock
+    os.register_at_fork(
+        before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release
+    )
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
