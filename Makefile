@@ -36,10 +36,11 @@ $(TOX):
 	$(PYTHON) -m venv .venvs/tox
 	.venvs/tox/bin/pip install --quiet 'tox>=4.23'
 
+# The examples use the API of tokenizers before 1.0.
 .venvs/demo/ready: $(wildcard packages/*/pyproject.toml)
 	$(PYTHON) -m venv .venvs/demo
 	.venvs/demo/bin/pip install --quiet -e 'packages/mindrt-core[hub]' -e packages/mindrt-cpu \
-		-e packages/mindrt-graphkernel tokenizers
+		-e packages/mindrt-graphkernel 'tokenizers<1'
 	touch $@
 
 .venvs/gpu/ready: $(wildcard packages/*/pyproject.toml) tools/register.py

@@ -1,6 +1,6 @@
 """Rank sentences against a query with MiniLM: `python examples/demo.py ["query" ["sentence" ...]]`.
 
-Each sentence runs at its own length. The model is compiled once, for all of them.
+Each sentence runs at its own length. The model is compiled once, for all of them. It needs `tokenizers<1`.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Serve MiniLM from asyncio: `python examples/serve_asyncio.py [PORT]`, then `echo 'A sentence.' | nc localhost PORT`.
 
-Each line that a client sends is answered by one line of JSON: its embedding, or an error.
+Each line that a client sends is answered by one line of JSON: its embedding, or an error. It needs `tokenizers<1`.
 """
 
 import asyncio
