@@ -2,11 +2,14 @@
 
 import inspect
 
+import numpy as np
 import pytest
 from onnx import defs, helper
 
+from mindrt import ModelError
 from mindrt.frontends.onnx.limits import NEWEST_OPSET
 from mindrt.frontends.onnx.registry import Converter
+from mindrt.ir import Array
 from tests.onnx import operator_table
 
 STRING_ATTRIBUTES = {"value_string", "value_strings", "pool_strings"}
@@ -55,3 +58,13 @@ def test_converters_take_what_each_opsets_schema_declares():
 def test_an_operator_is_supported_in_all_its_opsets_or_in_none():
     for name in operator_table.names():
         assert len({definition is None for definition in operator_table.definitions(name).values()}) <= 1, name
+
+
+def test_a_tensor_attribute_fits_its_annotation_under_any_numpy():
+    def build(*, value: Array, other: Array | None = None): ...
+
+    tensors = {"value": np.zeros(2), "other": np.ones(1)}
+    keywords = Converter("", "Some", build).keywords("here", tensors, opset=18, outputs=1)
+    assert all(keywords[name] is tensor for name, tensor in tensors.items())
+    with pytest.raises(ModelError, match="'value' cannot be of type int"):
+        Converter("", "Some", build).keywords("here", {"value": 1}, opset=18, outputs=1)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
-from typing import Literal, TypeAlias, TypeVar, Union, Unpack, get_args, get_origin, get_type_hints
+from typing import Literal, TypeAlias, TypeVar, Union, Unpack, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -101,7 +101,12 @@ class Converter:
 
 
 def _alternatives(annotation: object) -> tuple[type, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    """The types that an annotation allows, with unions and aliases taken apart."""
+    if hasattr(annotation, "__value__"):  # an alias from a `type` statement, such as NDArray since NumPy 2.5
+        return _alternatives(annotation.__value__)
+    if get_origin(annotation) in (Union, UnionType):
+        return tuple(kind for member in get_args(annotation) for kind in _alternatives(member))
+    return (cast(type, annotation),)
 
 
 def _as_annotated(given: object, annotation: object, what: str) -> object:
