@@ -4,21 +4,24 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias, TypeGuard
 
-from mindrt.ir.expressions import Bounds, Call, Dim, Expression, Function, Polynomial, Symbol, bounds_of, call
+from mindrt.ir.expressions import Bounds, Call, Dim, Expression, Function, Symbol, bounds_of, call, define, in_order
 
 Shape: TypeAlias = tuple[Dim, ...]
+
+_MOST_BROADCAST = 8
+"""Sizes in one flat call. More are nested, so that one more operand costs the same however many came before."""
 
 
 def _hull(*bounds: Bounds) -> Bounds:
     return min(low for low, _ in bounds), max(high for _, high in bounds)
 
 
-_MINIMUM = Function("min", min, lambda a, b: (min(a[0], b[0]), min(a[1], b[1])))
-_MAXIMUM = Function("max", max, lambda a, b: (max(a[0], b[0]), max(a[1], b[1])))
-_IS_ZERO = Function("is_zero", lambda a: int(a == 0), lambda a: (0, int(a[0] <= 0 <= a[1])))
-_IS_NEGATIVE = Function("is_negative", lambda a: int(a < 0), lambda a: (int(a[1] < 0), int(a[0] < 0)))
-_SELECT = Function("select", lambda condition, a, b: a if condition else b, lambda _, a, b: _hull(a, b))
-_BROADCAST = Function("broadcast", lambda *sizes: next((size for size in sizes if size != 1), 1), _hull)
+_MINIMUM = define("min", min, lambda a, b: (min(a[0], b[0]), min(a[1], b[1])))
+_MAXIMUM = define("max", max, lambda a, b: (max(a[0], b[0]), max(a[1], b[1])))
+_IS_ZERO = define("is_zero", lambda a: int(a == 0), lambda a: (0, int(a[0] <= 0 <= a[1])))
+_IS_NEGATIVE = define("is_negative", lambda a: int(a < 0), lambda a: (int(a[1] < 0), int(a[0] < 0)))
+_SELECT = define("select", lambda condition, a, b: a if condition else b, lambda _, a, b: _hull(a, b))
+_BROADCAST = define("broadcast", lambda *sizes: next((size for size in sizes if size != 1), 1), _hull)
 
 
 def _arguments(function: Function, dim: Dim) -> tuple[Dim, ...]:
@@ -111,24 +114,31 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     for one, other in ((a, b), (b, a)):
         if isinstance(one, int) or _is_one_only_with(one, other):
             return one
-    return call(_BROADCAST, *_ordered({*(_arguments(_BROADCAST, a) or (a,)), *(_arguments(_BROADCAST, b) or (b,))}))
+    flat = {*(_arguments(_BROADCAST, a) or (a,)), *(_arguments(_BROADCAST, b) or (b,))}
+    return call(_BROADCAST, *_ordered(flat if len(flat) <= _MOST_BROADCAST else (a, b)))
 
 
 def _is_one_only_with(dim: Expression, other: Dim) -> bool:
     """Whether `dim == 1` implies `other == 1`, as for `length` and `min(length, 512)`."""
     if not dim.bounds[0] <= 1 <= dim.bounds[1]:
         return True
-    if not isinstance(dim, Symbol) or symbols_of([other]) != {dim}:
+    if not isinstance(dim, Symbol) or not isinstance(other, Expression) or other.symbols != {dim}:
         return False
-    return Sizes({dim: 1})[other] == 1
+    return typical(other, 1) == 1
 
 
 def symbols_of(parts: Iterable[object]) -> frozenset[Symbol]:
     """The symbols in the dimensions among `parts`, looking into tuples and into whatever has `symbols`."""
-    found: set[Symbol] = set()
-    for part in parts:
-        found |= symbols_of(part) if isinstance(part, tuple) else getattr(part, "symbols", frozenset())
-    return frozenset(found)
+    # Most sizes share their set with others, and each set is then read only once.
+    sets: set[frozenset[Symbol]] = set()
+    waiting = list(parts)
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, tuple):
+            waiting.extend(part)
+        elif symbols := getattr(part, "symbols", None):
+            sets.add(frozenset(symbols))
+    return sets.pop() if len(sets) == 1 else frozenset().union(*sets)
 
 
 def is_static(shape: Shape) -> TypeGuard[tuple[int, ...]]:
@@ -137,19 +147,11 @@ def is_static(shape: Shape) -> TypeGuard[tuple[int, ...]]:
 
 def caps(dim: Dim) -> dict[Expression, int]:
     """Each `min(size, constant)` within `dim`: the mark that slicing a table of fixed length leaves."""
-    found, seen, waiting = {}, set(), [dim]
-    while waiting:
-        part = waiting.pop()
-        if part in seen:
-            continue
-        seen.add(part)
+    found = {}
+    for part in in_order([dim]):
         match _arguments(_MINIMUM, part):
             case (Expression() as size, int() as cap):
                 found[size] = cap
-        if isinstance(part, Call):
-            waiting.extend(part.arguments)
-        elif isinstance(part, Polynomial):
-            waiting.extend(factor for monomial in part.terms for factor in monomial)
     return found
 
 
@@ -160,7 +162,19 @@ class Sizes(dict[Dim, int]):
         self.update(bindings)  # type: ignore[arg-type]  # a Symbol is a Dim, but mappings are invariant
 
     def __missing__(self, dim: Dim) -> int:
-        value = self[dim] = dim.evaluate(self.__getitem__) if isinstance(dim, Expression) else dim
+        if not isinstance(dim, Expression):
+            self[dim] = dim
+            return dim
+        lookup = self.__getitem__
+        waiting = [dim]
+        while waiting:
+            top = waiting[-1]
+            for part in top.parts:
+                if part not in self:
+                    waiting.append(part)
+                    break
+            else:
+                value = self[waiting.pop()] = top.evaluate(lookup)
         return value
 
     def of(self, shape: Iterable[Dim]) -> tuple[int, ...]:
@@ -173,6 +187,19 @@ class Sizes(dict[Dim, int]):
         return self[attribute] if isinstance(attribute, Expression) else attribute
 
 
-def typical(dim: Dim) -> int:
-    """A guess at `dim` for choices that affect speed or memory only, with every symbol taken as 64."""
-    return Sizes(dict.fromkeys(symbols_of([dim]), 64))[dim]
+def typical(dim: Dim, symbol: int = 64) -> int:
+    """`dim` with every symbol taken as `symbol`: a guess, for choices that affect speed or memory only."""
+
+    def lookup(part: Dim) -> int:
+        return part.guesses[symbol] if isinstance(part, Expression) else part
+
+    waiting = [dim] if isinstance(dim, Expression) else []
+    while waiting:
+        top = waiting.pop()
+        if symbol in top.guesses:
+            continue
+        if unknown := [part for part in top.parts if symbol not in part.guesses]:
+            waiting += [top, *unknown]
+        else:
+            top.guesses[symbol] = symbol if isinstance(top, Symbol) else top.evaluate(lookup)
+    return lookup(dim)

@@ -1,7 +1,8 @@
 """Integer expressions over symbols, kept as polynomials so that equal sizes look equal.
 
 Expressions are interned: `a == b` is identity, and means that the two are equal for every binding of their symbols.
-An expression without symbols is always a plain `int`.
+An expression without symbols is always a plain `int`. Expressions may be of any depth and share their parts, so
+whatever walks them keeps a stack of its own and visits each part once.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -22,30 +24,45 @@ Monomial: TypeAlias = tuple["Expression", ...]
 Terms: TypeAlias = dict[Monomial, int]
 
 LARGEST_SIZE = 2**48
-_MOST_TERMS = 256
-_PRINTED_DEPTH = 6
+_FARTHEST = 2**256
+"""Far past any size that a run accepts. Bounds and products stop here, or repeated squaring would fill the memory."""
+_MOST_TERMS = 64
+_MOST_FACTORS = 64
+"""A larger sum or product keeps its operands whole, so that a step in a long chain costs no more than the first."""
+_LONGEST_REPEAT = 24
+"""Characters. A longer part that is used twice is printed once, under a name."""
+_PRINTED_DEPTH = 10
 _REMEMBERED_RESULTS = 2048
 """Of each operation. A compilation works out the same few sizes and strides again and again."""
 _serials = itertools.count()
+_serial = attrgetter("serial")
 
 
 class Expression:
     """A size that is known only at run time."""
 
-    __slots__ = ("__weakref__", "bounds", "depth", "serial", "symbols")
+    __slots__ = ("__weakref__", "bounds", "depth", "guesses", "parts", "serial", "symbols")
 
     def __init__(self, parts: Iterable[Dim], bounds: Bounds) -> None:
-        symbolic = [part for part in parts if isinstance(part, Expression)]
-        self.symbols: frozenset[Symbol] = frozenset().union(*(part.symbols for part in symbolic))
-        self.depth: int = 1 + max((part.depth for part in symbolic), default=0)
-        self.bounds = bounds
+        self.parts = tuple({part: None for part in parts if isinstance(part, Expression)})
+        self.symbols: frozenset[Symbol] = frozenset()
+        self.depth: int = 1
+        for part in self.parts:
+            self.symbols = _union(self.symbols, part.symbols)
+            self.depth = max(self.depth, part.depth + 1)
+        self.bounds = _saturated(bounds[0]), _saturated(bounds[1])
         self.serial = next(_serials)
+        """Greater than those of its parts."""
+        self.guesses: dict[int, int] = {}
+        """What `dims.typical` has worked out: the value when every symbol is the key."""
 
     def evaluate(self, lookup: Callable[[Dim], int]) -> int:
+        """The value, given those of the parts."""
         raise NotImplementedError
 
     def format(self, depth: int) -> str:
-        raise NotImplementedError
+        """Text that goes `depth` parts deep."""
+        return _format(self, depth)
 
     def __repr__(self) -> str:
         return self.format(_PRINTED_DEPTH)
@@ -115,22 +132,27 @@ class Function:
     bounds: Callable[..., Bounds]
 
 
+FUNCTIONS: dict[str, Function] = {}
+"""The functions that a saved size can call."""
+
+
+def define(name: str, apply: Callable[..., int], bounds: Callable[..., Bounds]) -> Function:
+    FUNCTIONS[name] = Function(name, apply, bounds)
+    return FUNCTIONS[name]
+
+
 class Call(Expression):
     """A function of other expressions."""
 
     __slots__ = ("arguments", "function")
 
-    def __init__(self, function: Function, arguments: tuple[Dim, ...]) -> None:
-        super().__init__(arguments, function.bounds(*map(bounds_of, arguments)))
+    def __init__(self, function: Function, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> None:
+        super().__init__(arguments, bounds or function.bounds(*map(bounds_of, arguments)))
         self.function = function
         self.arguments = arguments
 
     def evaluate(self, lookup: Callable[[Dim], int]) -> int:
         return self.function.apply(*map(lookup, self.arguments))
-
-    def format(self, depth: int) -> str:
-        parts = (str(part) if isinstance(part, int) else part.format(depth - 1) for part in self.arguments)
-        return f"{self.function.name}({', '.join(parts) if depth > 0 else '...'})"
 
 
 class Polynomial(Expression):
@@ -138,26 +160,29 @@ class Polynomial(Expression):
 
     __slots__ = ("terms",)
 
-    def __init__(self, terms: Terms) -> None:
-        low = high = 0
-        for monomial, coefficient in terms.items():
-            term = (coefficient, coefficient)
-            for factor in monomial:
-                term = _product_bounds(term, factor.bounds)
-            low, high = low + term[0], high + term[1]
-        super().__init__(itertools.chain.from_iterable(terms), (low, high))
+    def __init__(self, terms: Terms, bounds: Bounds | None = None) -> None:
+        super().__init__(itertools.chain.from_iterable(terms), bounds or _polynomial_bounds(terms))
         self.terms = terms
 
     def evaluate(self, lookup: Callable[[Dim], int]) -> int:
-        return sum([math.prod(map(lookup, monomial), start=times) for monomial, times in self.terms.items()])
+        total = 0
+        for monomial, term in self.terms.items():
+            for factor in monomial:
+                term *= lookup(factor)
+            total += term
+        return total
 
-    def format(self, depth: int) -> str:
-        printed = []
-        for monomial in sorted(self.terms, key=_rank, reverse=True):
-            times, factors = self.terms[monomial], [factor.format(depth) for factor in monomial]
-            words = factors if abs(times) == 1 and factors else [str(abs(times)), *factors]
-            printed.append(("- " if times < 0 else "+ ") + "*".join(words))
-        return " ".join(printed).removeprefix("+ ")
+
+def in_order(roots: Iterable[Dim]) -> list[Expression]:
+    """Each expression within `roots` once, after its parts."""
+    waiting = [root for root in roots if isinstance(root, Expression)]
+    found = set(waiting)
+    while waiting:
+        for part in waiting.pop().parts:
+            if part not in found:
+                found.add(part)
+                waiting.append(part)
+    return sorted(found, key=_serial)
 
 
 def bounds_of(dim: Dim) -> Bounds:
@@ -180,28 +205,42 @@ def from_terms(terms: Terms) -> Dim:
     (monomial, coefficient), *others = terms.items()
     if not others and coefficient == 1 and len(monomial) == 1:
         return monomial[0]
-    return _intern(frozenset(terms.items()), lambda: Polynomial(terms))
+    return interned_polynomial(terms)
 
 
 def call(function: Function, *arguments: Dim) -> Dim:
     if not any(isinstance(argument, Expression) for argument in arguments):
         return int(function.apply(*arguments))
-    result = _intern((function, arguments), lambda: Call(function, arguments))
+    result = interned_call(function, arguments)
     low, high = result.bounds
     return low if low == high else result
 
 
+def interned_polynomial(terms: Terms, bounds: Bounds | None = None) -> Expression:
+    """The one polynomial of these terms, which are simplified already."""
+    return _intern(frozenset(terms.items()), lambda: Polynomial(terms, bounds))
+
+
+def interned_call(function: Function, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> Expression:
+    return _intern((function, arguments), lambda: Call(function, arguments, bounds))
+
+
 @lru_cache(_REMEMBERED_RESULTS)
 def _sum(first: Expression, second: Dim) -> Dim:
-    total = Counter(terms_of(first))
-    total.update(terms_of(second))
+    total = dict(terms_of(first))
+    for monomial, times in terms_of(second).items():
+        total[monomial] = total.get(monomial, 0) + times
+    if isinstance(second, Expression) and sum(map(bool, total.values())) > _MOST_TERMS:
+        return call(_SUM, first, second)
     return from_terms(total)
 
 
 @lru_cache(_REMEMBERED_RESULTS)
 def _product(first: Expression, second: Dim) -> Dim:
     left, right = terms_of(first), terms_of(second)
-    if isinstance(second, Expression) and len(left) * len(right) > _MOST_TERMS:
+    if isinstance(second, Expression) and (
+        len(left) * len(right) > _MOST_TERMS or max(map(len, left)) + max(map(len, right)) > _MOST_FACTORS
+    ):
         return call(_PRODUCT, first, second)
     return from_terms(_multiply(left, right))
 
@@ -230,12 +269,22 @@ def modulo(dividend: Dim, divisor: Dim) -> Dim:
     return exact if isinstance(exact, int) else call(_REMAINDER, dividend, divisor)
 
 
+def _union(first: frozenset[Symbol], second: frozenset[Symbol]) -> frozenset[Symbol]:
+    """One of the two sets itself where possible: most expressions have just the symbols of one part."""
+    smaller, larger = (first, second) if len(first) < len(second) else (second, first)
+    return larger if smaller is larger or smaller <= larger else larger | smaller
+
+
+def _saturated(number: int) -> int:
+    return number if abs(number) < _FARTHEST else _FARTHEST if number > 0 else -_FARTHEST
+
+
 def _rank(monomial: Monomial) -> tuple[int, ...]:
     return (len(monomial), *(factor.serial for factor in reversed(monomial)))
 
 
 def _monomial(factors: Iterable[Expression]) -> Monomial:
-    return tuple(sorted(factors, key=lambda factor: factor.serial))
+    return tuple(sorted(factors, key=_serial))
 
 
 def _multiply(left: Terms, right: Terms) -> Terms:
@@ -261,8 +310,19 @@ def _divide_exactly(dividend: Terms, divisor: Terms) -> Terms | None:
     return quotient
 
 
+def _polynomial_bounds(terms: Terms) -> Bounds:
+    low = high = 0
+    for monomial, coefficient in terms.items():
+        term = (coefficient, coefficient)
+        for factor in monomial:
+            term = _product_bounds(term, factor.bounds)
+        low += term[0]
+        high += term[1]
+    return low, high
+
+
 def _product_bounds(left: Bounds, right: Bounds) -> Bounds:
-    corners = [a * b for a in left for b in right]
+    corners = (left[0] * right[0], left[0] * right[1], left[1] * right[0], left[1] * right[1])
     return min(corners), max(corners)
 
 
@@ -274,9 +334,45 @@ def _quotient_bounds(dividend: Bounds, divisor: Bounds) -> Bounds:
     return (0 if min(dividend[0], divisor[0]) >= 0 else -reach), reach
 
 
-QUOTIENT = Function("div", lambda a, b: a // b if b else 0, _quotient_bounds)
-_REMAINDER = Function("mod", lambda a, b: a % b if b else 0, lambda a, b: (min(0, b[0] + 1), max(0, b[1] - 1)))
-_PRODUCT = Function("product", lambda a, b: a * b, _product_bounds)
+QUOTIENT = define("div", lambda a, b: a // b if b else 0, _quotient_bounds)
+_REMAINDER = define("mod", lambda a, b: a % b if b else 0, lambda a, b: (min(0, b[0] + 1), max(0, b[1] - 1)))
+_SUM = define("sum", lambda a, b: a + b, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+_PRODUCT = define("product", lambda a, b: _saturated(a * b), _product_bounds)
+
+
+def _format(root: Expression, depth: int) -> str:
+    uses = Counter([root])
+    level = [root]
+    opened = set()
+    for _ in range(depth):
+        opened.update(level)
+        parts = [part for expression in level for part in expression.parts]
+        level = [part for part in dict.fromkeys(parts) if part not in uses]
+        uses.update(parts)
+
+    texts: dict[Dim, str] = {}
+    named: list[str] = []
+    for part in sorted(uses, key=_serial):
+        text = _spell(part, lambda dim: texts.get(dim) or str(dim)) if part in opened or not part.parts else "..."
+        if uses[part] > 1 and part.parts and len(text) > _LONGEST_REPEAT:
+            named.append(f"#{len(named) + 1} = {text}")
+            text = f"#{len(named)}"
+        texts[part] = text
+    return f"({texts[root]} where {'; '.join(named)})" if named else texts[root]
+
+
+def _spell(expression: Expression, text_of: Callable[[Dim], str]) -> str:
+    if isinstance(expression, Call):
+        return f"{expression.function.name}({', '.join(map(text_of, expression.arguments))})"
+    if not isinstance(expression, Polynomial):
+        return repr(expression)
+    printed = []
+    for monomial in sorted(expression.terms, key=_rank, reverse=True):
+        times, factors = expression.terms[monomial], list(map(text_of, monomial))
+        words = factors if abs(times) == 1 and factors else [str(abs(times)), *factors]
+        printed.append(("- " if times < 0 else "+ ") + "*".join(words))
+    return " ".join(printed).removeprefix("+ ")
+
 
 _interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
 _interning = threading.RLock()

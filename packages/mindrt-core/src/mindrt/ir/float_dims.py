@@ -1,0 +1,79 @@
+"""Floating-point arithmetic within sizes, as in `ceil(height / 2)`.
+
+A float is a dimension that holds its ordinal: its place among the float64 numbers, which keeps their order and so their
+bounds. Each step rounds to its own dtype, so the result is the one that kernels would give.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from mindrt.ir import dtypes
+from mindrt.ir.dtypes import DType
+from mindrt.ir.expressions import Bounds, Dim, Function, call, define
+
+_MONOTONIC: tuple[np.ufunc, ...] = (
+    np.add, np.subtract, np.multiply, np.divide, np.negative, np.positive,
+    np.floor, np.ceil, np.rint, np.sqrt, np.maximum, np.minimum,
+)  # fmt: skip
+"""Correctly rounded on every device, and with their extremes at the corners of their operands' bounds."""
+_MAGNITUDE = 2**63 - 1
+
+
+class NotFinite(ArithmeticError):
+    """A float may be infinite or NaN at some sizes, so no dimension can stand for it."""
+
+
+def ordinal(number: float) -> int:
+    if not np.isfinite(number):
+        raise NotFinite
+    bits = int(np.float64(number).view(np.int64))
+    return bits if bits >= 0 else bits ^ _MAGNITUDE
+
+
+def from_integer(size: Dim, dtype: DType) -> Dim:
+    return call(_FROM_INTEGER[dtype], size)
+
+
+def apply(ufunc: np.ufunc, dtype: DType, *operands: Dim) -> Dim:
+    return call(_LIFTED[ufunc, dtype], *operands)
+
+
+def truncate(operand: Dim) -> Dim:
+    """The integer that a float becomes when it is rounded towards zero."""
+    return call(_TRUNCATE, operand)
+
+
+def _number(ordinal: int) -> np.float64:
+    return np.int64(ordinal if ordinal >= 0 else ordinal ^ _MAGNITUDE).view(np.float64)
+
+
+def _function(name: str, compute: Callable[..., int], *, divides: bool = False) -> Function:
+    def quietly(*operands: int) -> int:
+        with np.errstate(all="ignore"):
+            return compute(*operands)
+
+    def bounds(*operands: Bounds) -> Bounds:
+        if divides and _number(operands[1][0]) <= 0 <= _number(operands[1][1]):
+            raise NotFinite
+        corners = [quietly(*corner) for corner in itertools.product(*operands)]
+        return min(corners), max(corners)
+
+    return define(name, quietly, bounds)
+
+
+def _lift(ufunc: np.ufunc, dtype: DType) -> Function:
+    def compute(*operands: int) -> int:
+        return ordinal(ufunc(*(dtype.type(_number(operand)) for operand in operands)))
+
+    return _function(f"{ufunc.__name__}_{dtype.type.__name__}", compute, divides=ufunc is np.divide)
+
+
+def _converter(dtype: DType) -> Function:
+    return _function(dtype.type.__name__, lambda size: ordinal(dtype.type(float(size))))
+
+
+_LIFTED = {(ufunc, dtype): _lift(ufunc, dtype) for ufunc in _MONOTONIC for dtype in dtypes.FLOATS}
+_FROM_INTEGER = {dtype: _converter(dtype) for dtype in dtypes.FLOATS}
+_TRUNCATE = _function("int", lambda operand: int(_number(operand)))
