@@ -160,30 +160,3 @@ def test_children_forked_amid_compiling_share_a_cache_that_is_being_damaged(tmp_
         command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, timeout=120, check=False
     )
     assert (ended.returncode, ended.stderr) == (0, b"")
-
-
-SCATTERED = """
-import mmap
-import numpy as np
-import mindrt
-
-mindrt.jit(mindrt.ops.tanh)(np.ones(1, np.float32))
-# Fill every gap in the address space, then open gaps of a few pages, each 3 GB from the next.
-filler = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(30_000)]
-spacer = (3 << 30) + mmap.PAGESIZE
-pairs = [
-    (mmap.mmap(-1, mmap.PAGESIZE * (1 + index % 4)), mmap.mmap(-1, spacer, mmap.MAP_PRIVATE, prot=0))
-    for index in range(64)
-]
-for page, _ in pairs:
-    page.close()
-for name in ("exp", "log", "sin", "cos"):
-    result = mindrt.jit(getattr(mindrt.ops, name))(np.full(9, 2, np.float32))
-    np.testing.assert_allclose(result, getattr(np, name)(np.full(9, 2)), rtol=1e-5)
-"""
-
-
-def test_code_finds_its_constants_in_a_scattered_address_space():
-    """A kernel reaches its constants by 32-bit offsets, so the linker must place the two together."""
-    done = subprocess.run([sys.executable, "-c", SCATTERED], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr

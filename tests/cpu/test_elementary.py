@@ -1,7 +1,6 @@
 """The vectorised elementary functions and the 16-bit conversions, against float64 and NumPy's own rounding."""
 
 import math
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -26,7 +25,7 @@ FUNCTIONS.update({name: getattr(elementary, name) for name in (*REFERENCES, "exp
 
 HOST = host_target()
 # The oldest x86-64 has no fused multiply-add and cannot convert float16.
-OLDEST = HOST if HOST.is_arm else replace(TARGETS["baseline"], triple=HOST.triple)
+OLDEST = HOST if HOST.is_arm else TARGETS["baseline"]
 on_new_and_old = pytest.mark.parametrize("target", [HOST, OLDEST], ids=["host", "oldest"])
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mindrt_cpu.native import pool, tape
+from mindrt_cpu.native import system_calls, tape
 from mindrt_cpu.native.program import Buffer
+from mindrt_cpu.runtime import pool
 from tests.cpu.direct import buffer, record, run
 
 WORDS = buffer(0, np.int64)
@@ -50,7 +51,7 @@ class Meet:
         (chunk,) = k.split(self.chunks)
         words.atomic_add(1)
         with k.loop_while(lambda: words.atomic_load() < words[1]):
-            k.call_symbol("sched_yield", words.element)
+            system_calls.offer_core(k)
         words[chunk + 2] = k.scratch(words.element, 1).address
 
 
@@ -131,7 +132,7 @@ def test_a_long_kernel_returns_to_python_and_can_be_stopped():
 
 FORK_THEN_EXIT = """
 import os, threading, numpy as np
-from mindrt_cpu.native import pool
+from mindrt_cpu.runtime import pool
 from tests.cpu.direct import record, run
 from tests.cpu.test_pool import Count, Meet, counters
 

@@ -21,13 +21,12 @@ import numpy as np
 
 from mindrt.backend import Array, Dim, Expression, Operator, Symbol
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
-from mindrt_cpu.native.jit import Compiler, Function
+from mindrt_cpu.native.jit import CompiledFunction, Compiler
 from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.pool import SCRATCH_BYTES
 
 PLANNING = -1
 MOST_ARGUMENTS = 1024
-SCRATCH_BYTES = 2 << 20
-"""What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
 _PLAIN = (int, float, str, bytes, enum.Enum, Type, Operator, np.generic, np.dtype, type(None))
 T = TypeVar("T")
 
@@ -173,7 +172,7 @@ def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
 class Program:
     """A compiled kernel, and what the words of its argument block stand for."""
 
-    function: Function
+    function: CompiledFunction
     arguments: tuple[Argument, ...]
 
 

@@ -15,12 +15,11 @@ from dataclasses import dataclass
 
 from mindrt.backend import Array, Dim
 from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value, clamp, minimum
-from mindrt_cpu.native.jit import Compiler, Function
-from mindrt_cpu.native.pool import Pages, Share, Work, now, process_pool
+from mindrt_cpu.native.jit import CompiledFunction, Compiler
+from mindrt_cpu.native.pool import Share, Work
 from mindrt_cpu.native.program import (
     MOST_ARGUMENTS,
     PLANNING,
-    SCRATCH_BYTES,
     Argument,
     Buffer,
     Fault,
@@ -28,6 +27,9 @@ from mindrt_cpu.native.program import (
     Passed,
     Program,
 )
+from mindrt_cpu.native.system_calls import now
+from mindrt_cpu.runtime.pool import SCRATCH_BYTES, process_pool
+from mindrt_cpu.runtime.system import Pages
 
 _TURN_NANOSECONDS = 20_000_000
 """How often a walk returns to Python, where Ctrl-C, cancellation and deadlines are seen."""
@@ -80,7 +82,7 @@ class _Walk:
                 frame[_Frame.CHUNK] = first + length
                 with k.when((first + length < chunks) & fault[Fault.SITE].equals(0)):
                     ended = now(k)
-                    frame[_Frame.BATCH] = clamp(batch * _TURN_NANOSECONDS // (ended - began), 2, 8 * batch)
+                    frame[_Frame.BATCH] = clamp(batch * _TURN_NANOSECONDS // (ended - began + 1), 2, 8 * batch)
                     with k.when(ended > end_of_turn):
                         k.give(0)
             with k.when(fault[Fault.SITE].differs(0)):
@@ -121,7 +123,7 @@ class TapeFault(Exception):
         self.step, self.site, self.value = step, site, value
 
 
-def machinery(compiler: Compiler) -> tuple[Function, Function]:
+def machinery(compiler: Compiler) -> tuple[CompiledFunction, CompiledFunction]:
     """The code that walks a tape and that of the pool's workers."""
     return compiler.routine(_Walk()), compiler.routine(Work())
 
@@ -157,7 +159,7 @@ class Tape:
         self._table.append(0)
         self.dims = tuple(places)
         """The sizes whose values `run` needs."""
-        self._walker, self._work = machinery(compiler)
+        self._walker, self._work = (it.mapped for it in machinery(compiler))
         self._walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._walker.address)
 
     def run(self, sizes: array[int], arrays: Sequence[Array], threads: int, check: Callable[[], object]) -> None:

@@ -1,0 +1,1 @@
+"""What running machine code needs. It imports neither LLVM nor anything that generates code."""

@@ -1,0 +1,139 @@
+"""Linked images: they run from bytes and from files without LLVM, and only where they can."""
+
+import ctypes
+import gc
+import json
+import math
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from mindrt.backend import DeviceError, InputError
+from mindrt_cpu.native.codegen import FLOAT64, INT64
+from mindrt_cpu.native.jit import Compiler, link
+from mindrt_cpu.runtime import processor
+from mindrt_cpu.runtime.host import TARGET_VARIABLE, can_run, host_target, runnable_targets
+from mindrt_cpu.runtime.image import PAGE_BYTES, map_file, map_image
+from mindrt_cpu.runtime.target import TARGETS, X86
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@dataclass(frozen=True)
+class Tangent:
+    """It has constants of its own, and calls the C library."""
+
+    def emit(self, k):
+        (number,) = k.parameters(1)
+        k.give((k.call_symbol("tan", FLOAT64, number.to(FLOAT64) * 0.123) * 1000.5).to(INT64))
+
+
+@dataclass(frozen=True)
+class Plus:
+    amount: int
+
+    def emit(self, k):
+        k.give(k.call(Tangent(), *k.parameters(1)) + self.amount)
+
+
+TANGENT_OF_7 = int(math.tan(7 * 0.123) * 1000.5)
+
+
+def call(function, number=7):
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function.address)(number)
+
+
+def linked(target=None):
+    functions = [Compiler(target or host_target()).routine(Plus(amount)) for amount in (1, 2)]
+    return link(functions), [function.symbol for function in functions]
+
+
+def test_an_image_has_each_callee_once_and_runs_at_any_address():
+    image, symbols = linked()
+    assert (len(image.manifest.symbols), image.manifest.imports) == (3, ["tan"])
+    for functions in [map_image(image), map_image(image)]:
+        assert [call(functions[symbol]) for symbol in symbols] == [TANGENT_OF_7 + 1, TANGENT_OF_7 + 2]
+
+
+@pytest.mark.parametrize("offset", [0, PAGE_BYTES, 100])
+def test_an_image_runs_from_a_file(tmp_path, offset):
+    image, symbols = linked()
+    path = tmp_path / "code"
+    path.write_bytes(bytes(offset) + image.code + b"\xff" * 2 * PAGE_BYTES)
+    with path.open("rb") as file:
+        function = map_file(file, offset, image.manifest)[symbols[0]]
+    gc.collect()
+    assert call(function) == TANGENT_OF_7 + 1
+    if sys.platform == "linux":
+        assert (str(path) in Path("/proc/self/maps").read_text()) == (offset % PAGE_BYTES == 0)
+        del function
+        assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_cut_file_is_refused(tmp_path):
+    image, _ = linked()
+    (tmp_path / "code").write_bytes(image.code[:-1])
+    with (tmp_path / "code").open("rb") as file, pytest.raises(DeviceError, match="ends before"):
+        map_file(file, 0, image.manifest)
+
+
+@pytest.mark.parametrize("system", ["linux", "darwin", "win32"])
+@pytest.mark.parametrize("name", TARGETS)
+def test_any_target_links_and_only_a_runnable_one_maps(name, system):
+    target = replace(TARGETS[name], system=system)
+    image, symbols = linked(target)
+    assert image.manifest.imports == ["tan"]
+    if can_run(target):
+        assert call(map_image(image)[symbols[0]]) == TANGENT_OF_7 + 1
+    else:
+        with pytest.raises(DeviceError, match=r"cannot run on|this processor lacks"):
+            map_image(image)
+
+
+RUN_ALONE = """
+import ctypes, json, sys
+from mindrt_cpu.runtime import host, pool
+from mindrt_cpu.runtime.image import Manifest, map_file
+
+path, manifest, symbol = sys.argv[1:]
+function = map_file(open(path, "rb"), 0, Manifest(**json.loads(manifest)))[symbol]
+print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function.address)(7), host.host_target().name)
+assert not {"llvmlite", "mindrt_cpu.native"} & sys.modules.keys()
+"""
+
+
+def run_alone(folder, preamble=""):
+    image, symbols = linked()
+    (folder / "code").write_bytes(image.code)
+    arguments = [folder / "code", json.dumps(asdict(image.manifest)), symbols[0]]
+    done = subprocess.run([sys.executable, "-c", preamble + RUN_ALONE, *arguments], capture_output=True, text=True)
+    assert done.stdout.split() == [str(TANGENT_OF_7 + 1), host_target().name], done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+def test_running_needs_no_llvm_and_no_generator(tmp_path):
+    run_alone(tmp_path)
+
+
+@on_linux
+@pytest.mark.skipif(processor.architecture() != X86, reason="asks CPUID")
+def test_cpuid_linux_and_llvm_agree_on_the_features():
+    import llvmlite.binding as llvm
+
+    known = {feature for target in TARGETS.values() for feature in target.features} | {"+avx512bf16"}
+    expected = known.intersection(llvm.get_host_cpu_features().flatten().split(","))
+    assert processor._reported_by_cpuid() == processor._reported_by_linux() == expected
+
+
+def test_the_environment_holds_code_to_an_instruction_set(monkeypatch):
+    monkeypatch.delenv(TARGET_VARIABLE, raising=False)
+    for target in runnable_targets():
+        monkeypatch.setenv(TARGET_VARIABLE, target.name)
+        assert host_target() == runnable_targets()[0] == TARGETS[target.name]
+        assert host_target("avx512-vnni").features == target.features
+    monkeypatch.setenv(TARGET_VARIABLE, "avx3")
+    with pytest.raises(InputError, match=f"{TARGET_VARIABLE} is 'avx3', but this machine runs"):
+        host_target()
