@@ -30,7 +30,7 @@ class OutOfMemoryError(MindrtError):
 
 
 class OverloadedError(MindrtError):
-    """`submit` was called with `max_pending` runs already waiting."""
+    """`submit` was called with `max_pending` runs already waiting, or where no thread can be started."""
 
 
 class DeadlineExceeded(MindrtError, TimeoutError):

@@ -6,15 +6,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from mindrt.actors.context import OpContext
-from mindrt.actors.workers import CLOCK, WORKERS
+from mindrt.actors.workers import CLOCK, WORKERS, start_thread
 from mindrt.errors import DeadlineExceeded, OverloadedError
 from mindrt.forking import renew_now_and_after_fork
 
 Results: TypeAlias = dict[str, Any]
 """Arrays or Tensors, as the run's `to_host` decides."""
+_NO_THREAD = "submit needs a thread, and the system lets this process start no more. Use run, or raise that limit."
 
 
 class Pending:
@@ -49,10 +51,11 @@ class SubmittedRun(Future[Results]):
 
     def __init__(self, context: OpContext, pending: Pending) -> None:
         super().__init__()
-        self._context, self._pending = context, pending
+        self._context = context
+        self._pending = pending
         self._compute: Callable[[], Results] | None = None
         self._started = False
-        self._alarm = -1
+        self._alarm: int | None = None
         pending.admit(self)
         self.add_done_callback(_tidy)
 
@@ -60,10 +63,15 @@ class SubmittedRun(Future[Results]):
         self._compute = compute
         if self._context.timeout is not None:
             self._alarm = CLOCK.call_at(self._context.deadline, self._expire)
-        WORKERS.add(self)
+            if self._alarm is None:
+                raise OverloadedError(_NO_THREAD)
+        if not WORKERS.add(self, owner=self._pending):
+            raise OverloadedError(_NO_THREAD)
 
     def work(self) -> None:
-        compute, self._compute, self._started = self._compute, None, True
+        compute = self._compute
+        self._compute = None
+        self._started = True
         if compute is None:
             return
         try:
@@ -91,15 +99,18 @@ class SubmittedRun(Future[Results]):
         waited = "" if self._started else " It was still waiting in the queue."
         message = f"the run did not finish within its timeout of {self._context.timeout:g} s.{waited}"
         # Settling calls the user's callbacks, and a slow one must not keep the clock from other runs' deadlines.
-        threading.Thread(target=self.fail, args=[DeadlineExceeded(message)], name="mindrt-expiry", daemon=True).start()
+        fail = partial(self.fail, DeadlineExceeded(message))
+        if not start_thread("expiry", fail):
+            fail()
 
     def tidy(self) -> None:
         """Stop the run, and take it off every list. Called once the future is done, however that came about."""
         self._context.stopped = True
         self._compute = None
         self._pending.discard(self)
-        WORKERS.withdraw(self)
-        CLOCK.forget(self._alarm)
+        WORKERS.withdraw(self, owner=self._pending)
+        if self._alarm is not None:
+            CLOCK.forget(self._alarm)
         if self.cancelled():
             # Only this tells `concurrent.futures.wait` and `as_completed` of a cancellation.
             self.set_running_or_notify_cancel()

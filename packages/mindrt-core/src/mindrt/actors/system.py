@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from mindrt.forking import renew_now_and_after_fork
 
 _TICK_SECONDS = 0.005
 """A launch that lasts this long gets a worker for the actors that wait behind it. A shorter one is not worth a hop."""
+_OVERDUE_SECONDS = 1.0
 
 
 def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> list[DeviceTensor]:
@@ -36,6 +38,8 @@ def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> l
             _fire_ready(context)
     except BaseException as error:
         context.set_failed(error)
+        if not isinstance(error, Exception):
+            context.error = error  # Ctrl-C goes before the error of a worker that failed first
     finally:
         _wind_up(context)
     if context.error is not None:
@@ -138,18 +142,21 @@ class _Watch:
     def renew(self) -> None:
         self._runs: dict[OpContext, int] = {}
         """How many actors each run had fired at the last tick."""
-        self._ticking = threading.Lock()
+        self._next_tick = -math.inf
 
     def add(self, context: OpContext) -> None:
         self._runs.setdefault(context, -1)
-        if self._ticking.acquire(blocking=False):
-            CLOCK.call_at(time.monotonic() + _TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        # A tick that is long overdue was never set: Ctrl-C came first, or no thread could be started.
+        if now > self._next_tick + _OVERDUE_SECONDS:
+            self._next_tick = now + _TICK_SECONDS
+            CLOCK.call_at(self._next_tick, self._tick)
 
     def discard(self, context: OpContext) -> None:
         self._runs.pop(context, None)
 
     def _tick(self) -> None:
-        self._ticking.release()
+        self._next_tick = -math.inf
         for context in list(self._runs):
             fired = self._runs.pop(context, None)
             if not context.ready or context.stopped:

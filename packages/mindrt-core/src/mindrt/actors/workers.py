@@ -9,7 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from mindrt.forking import renew_now_and_after_fork
@@ -35,8 +36,21 @@ def _survive(function: Callable[[], object]) -> None:
         logging.getLogger("mindrt").exception("a callback raised on one of mindrt's threads")
 
 
+def start_thread(name: str, function: Callable[[], object]) -> bool:
+    """Whether the system allowed it. A container may have a limit on threads, or forbid them."""
+    try:
+        threading.Thread(target=function, name=f"mindrt-{name}", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
 class Workers:
-    """Runs jobs in order of arrival, on threads that start when they are needed."""
+    """Runs jobs on threads that start when they are needed. An owner's jobs start in order of arrival.
+
+    A free worker goes to the owner that has the fewest jobs under way. Since a job may never end, that is not enough:
+    an owner with less than an even share of `most` does not wait for a worker, but gets a new one.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -44,45 +58,74 @@ class Workers:
         atexit.register(self._stop)
 
     def renew(self) -> None:
-        self._changed = threading.Condition()
-        self._waiting: dict[Job, None] = {}
-        self._working: set[Job] = set()
+        # Entering a Condition runs Python code after it has taken its lock, where Ctrl-C would leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting: dict[Hashable, dict[Job, None]] = {}
+        """Each owner's queue. The owner that was served last comes last."""
+        self._working: dict[Job, Hashable] = {}
         self._threads = 0
 
-    def add(self, job: Job) -> None:
-        with self._changed:
-            self._waiting[job] = None
-            if self._threads < min(self._most, len(self._working) + len(self._waiting)):
-                threading.Thread(target=self._serve, name="mindrt-worker", daemon=True).start()
+    def add(self, job: Job, owner: Hashable = None) -> bool:
+        """False if there is no worker and none can be started. The job is then dropped."""
+        with self._lock:
+            self._waiting.setdefault(owner, {})[job] = None
+            self._wake_one()
+            if not self._threads:
+                self.withdraw(job, owner)
+            return self._threads > 0
+
+    def withdraw(self, job: Job, owner: Hashable = None) -> None:
+        """If the job has not started, it never will."""
+        with self._lock:
+            queue = self._waiting.get(owner, {})
+            queue.pop(job, None)
+            if not queue:
+                self._waiting.pop(owner, None)
+
+    def _due(self) -> tuple[Job, Hashable] | None:
+        """The job that may start now, and its owner."""
+        owners = [owner for owner, queue in self._waiting.items() if queue]
+        if not owners:
+            return None
+        under_way = Counter(self._working.values())
+        owner = min(owners, key=under_way.__getitem__)
+        share = max(self._most // len({*under_way, *owners}), 1)
+        if len(self._working) >= self._most and under_way[owner] >= share:
+            return None
+        return next(iter(self._waiting[owner])), owner
+
+    def _wake_one(self) -> None:
+        if self._due():
+            if self._threads <= len(self._working) and start_thread("worker", self._serve):
                 self._threads += 1
             self._changed.notify()
-
-    def withdraw(self, job: Job) -> bool:
-        """Whether the job had not started. If so, it never will."""
-        with self._changed:
-            return self._waiting.pop(job, self) is None
 
     def _serve(self) -> None:
         while job := self._next():
             _survive(job.work)
-            with self._changed:
-                self._working.discard(job)
+            with self._lock:
+                del self._working[job]
             del job
 
     def _next(self) -> Job | None:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
-                self._threads -= 1
+        with self._lock:
+            due = self._changed.wait_for(self._due, _IDLE_SECONDS)
+            if due is None:
+                self._threads = max(self._threads - 1, 0)
                 return None
-            job = next(iter(self._waiting))
-            del self._waiting[job]
-            self._working.add(job)
+            job, owner = due
+            self.withdraw(job, owner)
+            if owner in self._waiting:
+                self._waiting[owner] = self._waiting.pop(owner)
+            self._working[job] = owner
+            self._wake_one()
             return job
 
     def _stop(self) -> None:
         """The interpreter must not free a run's arrays while native code is still writing to them."""
-        with self._changed:
-            jobs = [*self._waiting, *self._working]
+        with self._lock:
+            jobs = [*itertools.chain(*self._waiting.values()), *self._working]
         for job in jobs:
             job.cancel()
         limit = time.monotonic() + _EXIT_SECONDS
@@ -98,22 +141,23 @@ class Clock:
         renew_now_and_after_fork(self)
 
     def renew(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._times: list[tuple[float, int]] = []
         self._functions: dict[int, Callable[[], object]] = {}
         self._started = False
 
-    def call_at(self, when: float, function: Callable[[], object]) -> int:
-        """`when` is on the scale of `time.monotonic`. Returns a number for `forget`."""
+    def call_at(self, when: float, function: Callable[[], object]) -> int | None:
+        """`when` is on the scale of `time.monotonic`. Returns a number for `forget`, or None if no thread starts."""
         number = next(self._numbers)
-        with self._changed:
+        with self._lock:
+            self._started = self._started or start_thread("clock", self._serve)
+            if not self._started:
+                return None
             if len(self._times) > 2 * len(self._functions) + 64:
                 self._times = sorted(entry for entry in self._times if entry[1] in self._functions)
             self._functions[number] = function
             heapq.heappush(self._times, (when, number))
-            if not self._started:
-                threading.Thread(target=self._serve, name="mindrt-clock", daemon=True).start()
-                self._started = True
             if self._times[0][1] == number:
                 self._changed.notify()
         return number
@@ -126,7 +170,7 @@ class Clock:
             _survive(self._next())
 
     def _next(self) -> Callable[[], object]:
-        with self._changed:
+        with self._lock:
             while True:
                 wait = self._times[0][0] - time.monotonic() if self._times else None
                 if wait is None or wait > 0:
