@@ -1,9 +1,11 @@
 """A bounded cache for things that take long to make."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from mindrt.forking import renew_now_and_after_fork
@@ -58,8 +60,11 @@ class OnceCache(Generic[T]):
             return self._entries[key]
 
     def discard(self, key: Hashable) -> None:
-        """Forget an entry. It takes no lock, since the garbage collector may call it on a thread that holds ours."""
         self._entries.pop(key, None)
+
+    def discard_with(self, key: Hashable, target: object) -> object:
+        """Forget an entry when `target` goes, for as long as the result is kept. No Python code runs then."""
+        return weakref.ref(target, partial(self._entries.pop, key))
 
     def values(self) -> list[T]:
         with self._lock:

@@ -1,8 +1,8 @@
 """Makes objects usable in a forked child, where the threads that held their locks are gone."""
 
 import os
+import weakref
 from typing import Protocol
-from weakref import WeakSet
 
 
 class Renewable(Protocol):
@@ -10,17 +10,19 @@ class Renewable(Protocol):
         """Replace every lock, and forget whatever other threads were doing."""
 
 
-_renewables: WeakSet[Renewable] = WeakSet()
+_renewables: set[weakref.ref[Renewable]] = set()
+"""A WeakSet would run Python code when a member goes, and a Ctrl-C that arrives in such code is lost."""
 
 
 def renew_now_and_after_fork(renewable: Renewable) -> None:
     renewable.renew()
-    _renewables.add(renewable)
+    _renewables.add(weakref.ref(renewable, _renewables.discard))
 
 
 def _renew_all() -> None:
-    for renewable in list(_renewables):
-        renewable.renew()
+    for reference in list(_renewables):
+        if (renewable := reference()) is not None:
+            renewable.renew()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
-from weakref import WeakSet
+from weakref import ref
 
 import torch
 
@@ -27,7 +27,7 @@ _PATIENCE = 16
 """A full cache starts afresh after so many uncaptured launches for each graph in it. Dropping graphs one by one would
 free nothing, since they share a pool, and would capture for ever under a cycle of more shapes than it holds."""
 
-_graphs_by_stream: dict[Hashable, WeakSet[torch.cuda.CUDAGraph]] = defaultdict(WeakSet)
+_graphs_by_stream: dict[Hashable, set[ref[torch.cuda.CUDAGraph]]] = defaultdict(set)
 """All that were captured on one stream must share one pool: cuBLAS keeps a workspace for the stream, in the pool of the
 first capture that needed it. Torch has only so many streams, so two Models may be given the same."""
 
@@ -74,7 +74,7 @@ class GraphCache:
         """
         siblings = _graphs_by_stream[self._device, self._stream.cuda_stream]
         # A pool ends with its last graph, so that one has to stay alive until the capture has begun.
-        sibling = next(iter(siblings), None)
+        sibling = next(filter(None, [weak() for weak in list(siblings)]), None)
         graph, pool = torch.cuda.CUDAGraph(), sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self._stream):
             _begin(graph, pool)
@@ -82,7 +82,7 @@ class GraphCache:
                 result = work()
             finally:
                 self._end(graph, pool)
-        siblings.add(graph)
+        siblings.add(ref(graph, siblings.discard))
         return graph, result
 
     def _end(self, graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE) -> None:

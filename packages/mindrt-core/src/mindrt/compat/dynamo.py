@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
@@ -142,14 +141,8 @@ class _Graph:
     def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Part:
         part = _Part(self._role, self._module, self._options, Weights(self._parameters, self._buffers), arguments)
         # A dead parameter's identity may pass to a new one, so its part must go with it.
-        forget = partial(_forget, weakref.ref(self._parts), key)
-        part.watchers = [weakref.ref(arguments[position], forget) for position in self._parameters]
+        part.watchers = [self._parts.discard_with(key, arguments[position]) for position in self._parameters]
         return part
-
-
-def _forget(parts: weakref.ref[OnceCache[_Part]], key: tuple[int, ...], weight: object) -> None:
-    if cache := parts():
-        cache.discard(key)
 
 
 class _Part:

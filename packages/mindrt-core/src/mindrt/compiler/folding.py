@@ -27,7 +27,6 @@ class HostFolder:
 
     def __init__(self, host: DeviceContext) -> None:
         self._host = host
-        self._pool = MemoryPool(None)
         self._added = 0
 
     def __call__(self, node: Node) -> Sequence[Array] | None:
@@ -41,14 +40,17 @@ class HostFolder:
             return self._in_parts(node)
         kernel.prepare()
         step, control = Step([node], kernel, OpRuntimeInfo.of(node, kernel.workspaces), self._host), RunControl()
+        lease = Lease(MemoryPool(None))
         try:
             self._host.begin(control)
             tensors = [DeviceTensor.upload(array, self._host) for array in inputs]
-            results = step.launch(step.plan(Sizes()), tensors, Lease(self._pool), control)
+            results = step.launch(step.plan(Sizes()), tensors, lease, control)
             self._host.synchronize(control)
         except (MindrtError, KernelError):
             # It may lie in a branch that is never taken. If it does run, it fails then.
             return None
+        finally:
+            lease.close()
         self._added += max(made - given, 0)
         # A transposed weight stays a view, since whoever packs it reads it once. Anything else becomes dense.
         stays_view = node.operator.fusion is Fusion.VIEW and made == given

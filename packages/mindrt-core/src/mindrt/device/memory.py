@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from operator import countOf
 
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import DeviceArray
@@ -28,7 +29,10 @@ class Workspace:
 
 
 class MemoryPool:
-    """Shared by all runs of a Model."""
+    """Shared by all runs of a Model.
+
+    Ctrl-C can arrive at any call. So a workspace changes hands by one store, and no call parts a count from its entry.
+    """
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
@@ -36,108 +40,127 @@ class MemoryPool:
 
     def renew(self) -> None:
         self.lock = threading.RLock()
-        self.idle: list[Workspace] = []
-        self.held = 0
-        """Bytes in workspaces, idle or leased, and under a limit also in the runs' tensors."""
+        self.holders: dict[Workspace, Lease | None] = {}
+        """Every workspace, and the run that has it. None for one that is idle."""
+        self.claimed = 0
+        """Bytes in the runs' tensors. They are counted only under a limit."""
         self.dropped: deque[_Claim] = deque()
-        """The claims of tensors that have gone, and that `held` still counts."""
+        """The claims of tensors that have gone, and that `claimed` still counts."""
 
     def settle(self) -> int:
-        """Bring `held` up to date, and return it."""
+        """How many bytes are held now, in workspaces and claims."""
         with self.lock:
             while self.dropped:
                 claim = self.dropped.popleft()
                 claim.lease.withdraw(claim)
-            return self.held
+            return self.claimed + sum([workspace.size for workspace in self.holders])
 
     def has_room(self, size: int) -> bool:
         return self.limit is None or self.settle() + size <= self.limit
 
     def trim(self) -> None:
         with self.lock:
-            self.held -= sum(workspace.size for workspace in self.idle)
-            self.idle = []
+            self.holders = {workspace: lease for workspace, lease in self.holders.items() if lease}
 
 
 class Lease:
-    """One run's part of the pool. Closing it gives everything back, whatever still points at the tensors."""
+    """One run's part of the pool. Closing it gives everything back, whatever still points at the tensors.
 
-    __slots__ = ("_claims", "_held", "_pool", "_spare")
+    A workspace stays with its run until the end, since a device may be working in it after the launch returns.
+    """
+
+    __slots__ = ("_claims", "_closed", "_pool", "_users")
 
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
-        self._held = 0
         self._claims: dict[int, _Claim] = {}
-        # A workspace stays with its run until the end, since a device may be working in it after the launch returns.
-        self._spare: list[Workspace] = []
+        self._users: dict[Workspace, int] = {}
+        """The workspaces that a launch is using, each with its thread."""
+        self._closed = False
 
     def claim(self, size: int) -> object:
         """Count a new tensor for as long as the returned owner lives."""
-        if self._pool.limit is None:
+        pool = self._pool
+        if pool.limit is None:
             return object()
-        self._reserve(size)
         owner = _Owner()
-        claim = _Claim(owner, self._pool.dropped.append)
-        claim.lease, claim.size, self._claims[id(claim)] = self, size, claim
+        claim = _Claim(owner, pool.dropped.append)
+        claim.lease = self
+        claim.size = size
+        with pool.lock:
+            self._make_room(size)
+            self._claims[id(claim)] = claim
+            pool.claimed += size
         return owner
 
     def withdraw(self, claim: _Claim) -> None:
-        if self._claims.pop(id(claim), None) is not None:
-            self._release(claim.size)
+        if id(claim) in self._claims:
+            del self._claims[id(claim)]
+            self._pool.claimed -= claim.size
 
     def borrow(self, device: DeviceContext, size: int) -> Workspace:
         """At least `size` bytes. The smallest workspace that fits is reused; failing that, one is replaced."""
         pool = self._pool
         with pool.lock:
-            found = _take_best(self._spare, device, size)
-            if found is None and (found := _take_best(pool.idle, device, size)):
-                self._held += found.size
-            if found and found.size >= size and (pool.limit is None or found.size <= 2 * size):
-                return found
-            self._release(found.size if found else 0)
-        del found
-        if pool.limit is None:
-            # Room to spare, so that a growing sequence does not allocate at every step.
-            size += size // 8
-        self._reserve(size)
-        return Workspace(device.empty(ValueType(dtypes.UINT8, (size,)), DEFAULT_LAYOUT), size, device)
+            found = self._best(self, device, size) or self._best(None, device, size)
+            if found and (found.size < size or (pool.limit is not None and found.size > 2 * size)):
+                del pool.holders[found]
+                found = None
+            found = found or self._allocate(device, size)
+            pool.holders[found] = self
+            self._users[found] = threading.get_ident()
+        return found
 
     def give_back(self, workspace: Workspace) -> None:
-        self._spare.append(workspace)
+        del self._users[workspace]
+        if self._closed:
+            self.close()
 
     def close(self) -> None:
-        pool = self._pool
-        with pool.lock:
-            for workspace in self._spare[: _MOST_IDLE - len(pool.idle)]:
-                pool.idle.append(workspace)
-                self._held -= workspace.size
-            pool.held -= self._held
-            self._spare.clear()
-            self._claims.clear()
-            self._held = 0
+        """It may be called again, and goes on where it was cut short.
 
-    def _reserve(self, size: int) -> None:
+        A workspace in use on another thread, which an interrupted run did not wait for, follows when it is given back.
+        """
         pool = self._pool
+        thread = threading.get_ident()
         with pool.lock:
-            if not pool.has_room(size):
-                self._make_room(size)
-            pool.held += size
-            self._held += size
+            self._closed = True
+            for claim in [*self._claims.values()]:
+                self.withdraw(claim)
+            for workspace, holder in [*pool.holders.items()]:
+                if holder is self and self._users.get(workspace, thread) == thread:
+                    if countOf(pool.holders.values(), None) < _MOST_IDLE:
+                        pool.holders[workspace] = None
+                    else:
+                        del pool.holders[workspace]
+
+    def _best(self, holder: Lease | None, device: DeviceContext, size: int) -> Workspace | None:
+        """Of a holder's free workspaces, the smallest that fits, else the largest."""
+        best = None
+        for other, its_holder in self._pool.holders.items():
+            if its_holder is not holder or other.device is not device or other in self._users:
+                continue
+            if best is None or (size <= other.size <= best.size if best.size >= size else other.size > best.size):
+                best = other
+        return best
+
+    def _allocate(self, device: DeviceContext, size: int) -> Workspace:
+        if self._pool.limit is None:
+            # Room to spare, so that a growing sequence does not allocate at every step.
+            size += size // 8
+        self._make_room(size)
+        return Workspace(device.empty(ValueType(dtypes.UINT8, (size,)), DEFAULT_LAYOUT), size, device)
 
     def _make_room(self, size: int) -> None:
-        """Give up this run's spare workspaces, and if that is not enough the idle ones."""
+        """If need be give up this run's spare workspaces, and if that is not enough the idle ones."""
         pool = self._pool
-        freed, self._spare = sum(workspace.size for workspace in self._spare), []
-        self._release(freed)
+        if pool.has_room(size):
+            return
+        pool.holders = {it: lease for it, lease in pool.holders.items() if lease is not self or it in self._users}
         if not pool.has_room(size):
             pool.trim()
         if not pool.has_room(size):
-            raise OverLimit(f"memory_limit is {pool.limit:,} bytes, of which {pool.held:,} are in use")
-
-    def _release(self, size: int) -> None:
-        with self._pool.lock:
-            self._held -= size
-            self._pool.held -= size
+            raise OverLimit(f"memory_limit is {pool.limit:,} bytes, of which {pool.settle():,} are in use")
 
 
 class _Owner:
@@ -153,16 +176,3 @@ class _Claim(weakref.ref[_Owner]):
     __slots__ = ("lease", "size")
     lease: Lease
     size: int
-
-
-def _take_best(workspaces: list[Workspace], device: DeviceContext, size: int) -> Workspace | None:
-    """Remove and return the smallest workspace that fits, else the largest."""
-    best = None
-    for other in workspaces:
-        if other.device is device and (
-            best is None or (size <= other.size <= best.size if best.size >= size else other.size > best.size)
-        ):
-            best = other
-    if best:
-        workspaces.remove(best)
-    return best

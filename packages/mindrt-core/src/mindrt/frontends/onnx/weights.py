@@ -8,7 +8,6 @@ import io
 import math
 import mmap
 import tempfile
-import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from typing import BinaryIO
@@ -16,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from mindrt.errors import ModelError
+from mindrt.finalizers import finalize
 from mindrt.ir import Array, DType
 
 SMALL = 2**16
@@ -57,7 +57,7 @@ class WeightStore:
         except OSError:
             # Containers often have no folder that can be written to.
             file = io.BytesIO()
-        weakref.finalize(self, file.close)
+        finalize(self, file.close)
         return file
 
     def _mapped(self) -> mmap.mmap | bytes:
@@ -90,7 +90,7 @@ class WeightStore:
         memory = self._mapped()
         array = np.frombuffer(memory, dtype, count, offset)
         if isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            weakref.finalize(array, memory.madvise, mmap.MADV_DONTNEED, offset, array.nbytes)
+            finalize(array, memory.madvise, mmap.MADV_DONTNEED, offset, array.nbytes)
         return array
 
     def contents(self) -> bytes:

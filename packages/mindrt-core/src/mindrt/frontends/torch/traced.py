@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 import sympy
@@ -92,7 +92,7 @@ class TracedSource:
     def __init__(self, module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> None:
         self._module = module
         # A Model keeps its source, and must not keep the weights alive through it.
-        self._frozen = WeakValueDictionary(frozen)
+        self._frozen = {position: ref(tensor) for position, tensor in frozen.items()}
         self.boundary = Boundary()
         self.opaque: Mapping[Origin, str] = {}
 
@@ -100,7 +100,8 @@ class TracedSource:
         importer = Importer(context.options)
         with Builder(context.folder) as builder, at(Origin("the graph's arguments and results")):
             crossing = _Crossing(self._module.graph, importer, builder)
-            returned = importer.run(self._module.graph, crossing.declare_inputs(self._frozen))
+            alive = {position: tensor for position, weak in self._frozen.items() if (tensor := weak()) is not None}
+            returned = importer.run(self._module.graph, crossing.declare_inputs(alive))
             outputs = crossing.declare_outputs(returned)
         importer.report()
         self.boundary, self.opaque = crossing.boundary, importer.opaque

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -39,11 +40,13 @@ class Packer:
         self.target = compiler.target
         self.compiler, self._threads = compiler, threads
         self._made: dict[int, dict[Hashable, View]] = {}
+        self._sources: dict[int, weakref.ref[Array]] = {}
+        """Each forgets what was made of it when it goes, since its identity may then pass to another array."""
 
     def once(self, source: Array, key: Hashable, make: Callable[[], View]) -> View:
         """What `make` makes of `source`, made only once, so that layers which share their weights go on doing so."""
         if id(source) not in self._made:
-            weakref.finalize(source, _forget, weakref.ref(self), id(source))
+            self._sources[id(source)] = weakref.ref(source, partial(self._made.pop, id(source)))
         made = self._made.setdefault(id(source), {})
         return made[key] if key in made else made.setdefault(key, make())
 
@@ -98,11 +101,6 @@ class Packer:
         except TapeFault:
             return None
         return held
-
-
-def _forget(packer: weakref.ref[Packer], source: int) -> None:
-    if alive := packer():
-        alive._made.pop(source, None)
 
 
 def _candidates(dtype: DType) -> tuple[DType, ...]:
