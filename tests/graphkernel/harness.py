@@ -24,7 +24,7 @@ from mindrt.backend import (
     prune,
     verify,
 )
-from mindrt.compiler.layouts import choose_layouts
+from mindrt.compiler.layouts import Boundary, choose_layouts
 from tests.graphkernel.interpreter import fold, run_graph
 
 OPERATORS = {operator for operator in vars(op).values() if isinstance(operator, Operator)}
@@ -104,7 +104,7 @@ def rewritten(graph, device=None, **options):
 def selected(graph, device):
     for node in graph.nodes:
         node.info = KernelInfo.plain(node, device.name)
-    return choose_layouts(graph, device.name, {device.name: device})
+    return choose_layouts(graph, Boundary(device), {device.name: device})
 
 
 def fused(graph, device=None, **options):

@@ -1,19 +1,22 @@
-"""The pass behind `precision=`."""
+"""`precision=` on devices that are given 16-bit operands."""
 
 import numpy as np
 import pytest
 
 import mindrt
 from mindrt import operators as op
-from mindrt.backend import Options, PassContext, ValueType, constant, dtypes, verify
-from mindrt.compiler.precision import apply_precision
+from mindrt.backend import Options, ValueType, constant, dtypes, verify
+from mindrt.compiler.selection import Selector
+from mindrt.hooks.devices import open_device
+from mindrt.hooks.registry import Registry
 from tests.torch_cuda.graphs import assert_close, build, draw, encoder, plain, run, sentences
 
 LOWEST = np.finfo(np.float32).min
 
 
 def lowered(graph, precision="float16"):
-    result = apply_precision(graph, PassContext(Options(precision=precision)))
+    device = open_device(Registry(), Options(device="torch-cpu", precision=precision))
+    result = Selector(device, None, None).select(graph)
     verify(result)
     return result
 
@@ -32,8 +35,10 @@ def test_only_products_and_what_moves_their_operands_are_narrowed(half):
     assert graph.outputs[0].dtype == dtypes.FLOAT32
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
-@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.01), ("bfloat16", 0.08)])
+@pytest.mark.parametrize(
+    ("device", "precision", "tolerance"),
+    [("cpu", "float16", 0.01), ("torch-cpu", "float16", 0.01), ("torch-cpu", "bfloat16", 0.08)],
+)
 def test_an_encoder_stays_close(device, precision, tolerance):
     feeds = sentences(3, 11)
     found, expected = (
@@ -70,7 +75,9 @@ def test_sums_are_kept_in_float32():
     ids=["an outer product", "a weight too large", "float64"],
 )
 def test_what_would_suffer_is_left_alone(graph):
-    assert lowered(graph) is graph
+    (node,) = lowered(graph).nodes
+    assert node.output.dtype == graph.outputs[0].dtype and node.info.compute_dtype is None
+    assert node.info.note.startswith("stays float32: ") == (node.output.dtype == dtypes.FLOAT32)
 
 
 def test_other_readers_of_an_operand_keep_every_bit():

@@ -14,9 +14,7 @@ from mindrt.device.kernel import (
     FunctionKernel,
     Kernel,
     KernelError,
-    KernelInfo,
     Launch,
-    layout_of,
 )
 from mindrt.device.loops import FusionSupport, LoopNest
 from mindrt.device.lowering import loops_of, lower
@@ -36,7 +34,9 @@ from mindrt.ir import (
     Expression,
     Fusion,
     Graph,
+    KernelInfo,
     Layout,
+    Narrowing,
     Node,
     Operator,
     Origin,
@@ -54,6 +54,7 @@ from mindrt.ir import (
     dtypes,
     extract,
     inline,
+    layout_of,
     new_size,
     operator,
     origins_of,
@@ -101,6 +102,7 @@ __all__ = [
     "Launch",
     "Layout",
     "LoopNest",
+    "Narrowing",
     "Node",
     "OpActor",
     "OpContext",

@@ -1,14 +1,13 @@
-"""Core's own plugin: the built-in front ends, passes and actors come in through the same hooks as anyone's."""
+"""Core's own plugin: the built-in front ends and actors come in through the same hooks as anyone's."""
 
 from collections.abc import Iterable
 from importlib import import_module
 
 from mindrt.actors.factory import ActorFactory
 from mindrt.compiler.factories import kernel_actor, structural_actor
-from mindrt.compiler.precision import apply_precision
 from mindrt.frontends import graph
 from mindrt.hooks.markers import hookimpl
-from mindrt.hooks.records import FrontEnd, Pass, Source
+from mindrt.hooks.records import FrontEnd, Source
 from mindrt.options import Options
 
 
@@ -24,12 +23,6 @@ def _lazy_front_end(name: str, priority: int) -> FrontEnd:
 def mindrt_front_ends() -> Iterable[FrontEnd]:
     # An ONNX file has no mark to know it by, so that front end takes what the others leave.
     return FrontEnd("graph", graph.open_source, -1), _lazy_front_end("torch", -2), _lazy_front_end("onnx", -3)
-
-
-@hookimpl
-def mindrt_passes_before_selection() -> Iterable[Pass]:
-    # After the passes that recognise patterns, since its conversions would hide them.
-    return (Pass("precision", apply_precision, -10),)
 
 
 @hookimpl

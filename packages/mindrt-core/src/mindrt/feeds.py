@@ -57,13 +57,18 @@ def _naming(name: str, error: InputError) -> InputError:
     return InputError(f"input {name!r}: {error}")
 
 
-def to_device(name: str, feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
-    """An array must have the declared dtype already. Lists and scalars take it, where that changes no value's kind."""
+def to_device(
+    name: str, feed: object, declared: TensorType, device: DeviceContext, main: DeviceContext
+) -> DeviceTensor:
+    """An array must have the declared dtype already. Lists and scalars take it, where that changes no value's kind.
+
+    `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
+    """
     wanted = declared.dtype
-    if type(feed) is np.ndarray and (feed.dtype in dtypes.ALL if wanted is None else feed.dtype is wanted):
+    if type(feed) is np.ndarray and feed.dtype is wanted:
         return DeviceTensor(device.upload(feed), feed.dtype, feed.shape, device)
     try:
-        tensor = _convert(feed, declared, device)
+        tensor = _convert(feed, declared, device, main)
     except InputError as error:
         raise _naming(name, error) from error.__cause__
     if declared.dtype is not None and tensor.dtype != declared.dtype:
@@ -71,13 +76,13 @@ def to_device(name: str, feed: object, declared: TensorType, device: DeviceConte
     return tensor
 
 
-def _convert(feed: object, declared: TensorType, device: DeviceContext) -> DeviceTensor:
+def _convert(feed: object, declared: TensorType, device: DeviceContext, main: DeviceContext) -> DeviceTensor:
     if isinstance(feed, Tensor) and feed.device == device.name:
         return feed._as_device_tensor(device)
-    if is_foreign(feed) and (adopted := device.adopt(feed)) is not None:
-        tensor = DeviceTensor.wrap(adopted, device)
+    if is_foreign(feed) and (adopted := main.adopt(feed)) is not None:
+        tensor = DeviceTensor.wrap(adopted, main)
         if tensor.dtype not in dtypes.ALL:
             raise InputError(f"{tensor.dtype} is not a dtype that mindrt has.")
-        return tensor
+        return tensor if device is main else DeviceTensor.upload(tensor.download(), device)
     untyped = isinstance(feed, list | tuple | int | float)
     return DeviceTensor.upload(as_array(feed, declared.dtype if untyped else None), device)

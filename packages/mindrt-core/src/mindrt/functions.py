@@ -206,7 +206,7 @@ def _launch(
 
     def start() -> tuple[ActorSet, list[DeviceTensor]]:
         device, pairs = runner.compiler.device, zip(actor.inputs, feeds, strict=True)
-        inputs = [to_device(value.name, feed, _ANY, device) for value, feed in pairs]
+        inputs = [to_device(value.name, feed, _ANY, device, device) for value, feed in pairs]
         chosen.append(actor.specialise(inputs, context))
         return chosen[0], inputs
 

@@ -222,8 +222,8 @@ class Model:
         return dict(zip(request.outputs, results, strict=True))
 
     def _upload(self, build: _Build, feeds: Sequence[object]) -> list[DeviceTensor]:
-        device, inputs = build.compiler.device, build.signature.inputs
-        return [to_device(name, feed, type, device) for (name, type), feed in zip(inputs.items(), feeds, strict=True)]
+        inputs = zip(build.signature.inputs.items(), feeds, build.program.input_devices, strict=True)
+        return [to_device(name, feed, type, device, build.compiler.device) for (name, type), feed, device in inputs]
 
     def _build(self, variant: _Variant) -> _Build:
         compiler = self._runner.compiler_for(variant.unfused)
@@ -232,7 +232,7 @@ class Model:
             raise RunError(_CLOSED)
         try:
             graph, signature = self._source.build(context)
-            program = compiler.compile(graph, consume=True)
+            program = compiler.compile(graph, consume=True, outermost=True)
             return _Build(signature, program, compiler.schedule(program), compiler, OnceCache(_MOST_OUTPUT_LISTS))
         except RecursionError:
             raise ModelError("the model's graphs or size expressions are nested too deeply to compile.") from None

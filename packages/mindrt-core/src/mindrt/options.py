@@ -7,7 +7,7 @@ from typing import Literal, TypedDict, Unpack, get_args
 
 from mindrt.errors import InputError
 
-Precision = Literal["float16", "bfloat16"]
+Precision = Literal["float16", "bfloat16", "int8"]
 Strategy = Literal["merged", "per-kernel"]
 
 
@@ -35,7 +35,7 @@ class Options:
     threads: int | None = None
     """The most threads of the process's pool that one run uses. None means all."""
     precision: Precision | None = None
-    """The dtype in which float32 products are computed. None keeps the model's."""
+    """The dtype in which float32 products are computed, where the device has such kernels. None keeps the model's."""
     fuse: bool = True
     strategy: Strategy = "merged"
     fallback: bool = True

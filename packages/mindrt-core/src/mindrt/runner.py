@@ -144,6 +144,8 @@ class Runner:
             shared = tensor.owner in taken
             taken.add(tensor.owner)
             if not to_host:
+                if tensor.device is not (home := self.compiler.device.holder_of(tensor.dtype)):
+                    tensor = DeviceTensor.upload(np.asarray(context.read(tensor), order="C"), home)
                 array = tensor.device.copy(tensor.array) if shared else tensor.array
                 results.append(Tensor._of(array, tensor.dtype, tensor.shape, tensor.device))
                 continue

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindrt.backend import Array, Declined, DeviceContext, FunctionKernel, Kernel, Layout, Node, Options, ValueType
+from mindrt.backend import (
+    Array,
+    Declined,
+    DeviceContext,
+    DType,
+    FunctionKernel,
+    Kernel,
+    Layout,
+    Narrowing,
+    Node,
+    Options,
+    ValueType,
+    dtypes,
+)
 from mindrt.backend import operators as op
 from mindrt_cpu.buffers import Recycler
 from mindrt_cpu.numpy_kernels import NUMPY_KERNELS
@@ -40,6 +53,11 @@ class NumpyDevice(DeviceContext):
 
     def kernel(self, node: Node) -> Kernel | Declined:
         return self.plain_kernel(node)
+
+    def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
+        if dtype == dtypes.BFLOAT16 and node.operator.factors:
+            return Declined(f"{self.name} has no bfloat16 kernels, and converting would only cost time")
+        return super().narrowing(node, dtype)
 
     def plain_kernel(self, node: Node) -> Kernel | Declined:
         # NumPy reads any strides, so for its kernels one layout is as good as another.

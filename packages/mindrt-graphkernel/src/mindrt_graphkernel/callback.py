@@ -9,6 +9,7 @@ from mindrt.backend import (
     DType,
     KernelInfo,
     Layout,
+    Narrowing,
     Node,
     PassContext,
     Shape,
@@ -21,7 +22,7 @@ from mindrt.backend import (
 class Callback(ABC):
     """Answers questions about nodes, and keeps the kernel info of those that a pass makes.
 
-    The *infer* shape and type are the graph's. The plain ones are the kernel's: the shape in the order of memory, and
+    The *infer* shape and type are the model's. The plain ones are the kernel's: the shape in the order of memory, and
     the dtype that it computes in.
     """
 
@@ -38,10 +39,10 @@ class Callback(ABC):
         return node.outputs[index].shape
 
     def input_infer_type(self, node: Node, index: int = 0) -> DType:
-        return node.inputs[index].dtype
+        return _in_the_model(node, node.inputs[index].dtype)
 
     def output_infer_type(self, node: Node, index: int = 0) -> DType:
-        return node.outputs[index].dtype
+        return _in_the_model(node, node.outputs[index].dtype)
 
     @abstractmethod
     def input_shape(self, node: Node, index: int = 0) -> Shape: ...
@@ -123,9 +124,15 @@ class CallbackImpl(Callback):
 
     def set_fused_kernel_info(self, node: Node) -> None:
         body = node.bodies["body"]
-        computed_as = (inner.info.compute_dtype for inner in body.nodes if inner.info)
-        compute_dtype = next((dtype for dtype in computed_as if dtype is not None), None)
-        node.info = KernelInfo(self.target(), _layouts(node.inputs), _layouts(body.outputs), compute_dtype)
+        parts = [inner.info for inner in body.nodes if inner.info]
+        narrowed = next((info for info in parts if info.compute_dtype is not None), KernelInfo())
+        node.info = replace(
+            narrowed,
+            device=self.target(),
+            input_layouts=_layouts(node.inputs),
+            output_layouts=_layouts(body.outputs),
+            note="; ".join(dict.fromkeys(info.note for info in parts if info.note)),
+        )
 
     def set_basic_kernel_info(self, node: Node, output_layouts: Sequence[Layout]) -> None:
         node.info = KernelInfo(self.processor(node), _layouts(node.inputs), tuple(output_layouts))
@@ -179,6 +186,12 @@ class CallbackImplWithInferShape(CallbackImpl):
 
 def _layouts(values: Iterable[Value]) -> tuple[Layout, ...]:
     return tuple(map(layout_of, values))
+
+
+def _in_the_model(node: Node, dtype: DType) -> DType:
+    """What a tensor was before selection had it converted."""
+    converted = node.info and node.info.narrowing is Narrowing.OPERANDS and dtype == node.info.compute_dtype
+    return dtypes.FLOAT32 if converted else dtype
 
 
 def _computed_as(node: Node, dtype: DType) -> DType:

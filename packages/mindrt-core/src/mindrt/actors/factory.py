@@ -38,6 +38,8 @@ class Program:
     """For every node that is not structural."""
     weights: Mapping[Value, DeviceTensor]
     """For every constant. The array is None where all the kernels that read it have absorbed it."""
+    input_devices: tuple[DeviceContext, ...] = ()
+    """Where each input must arrive. One without a type goes to the host if this device cannot store it."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from mindrt.actors.checks import enforce
 from mindrt.actors.context import Counters, Frame, Slots
 from mindrt.device.step import Step, StepPlan
 from mindrt.device.tensor import DeviceTensor
-from mindrt.ir import Check, Sizes, Symbol, Value
+from mindrt.ir import Check, KernelInfo, Sizes, Symbol, Value
 
 PLANS_FOR_A_STRETCH = 256
 PLANS_FOR_A_KERNEL = 32
@@ -174,7 +174,9 @@ def describe_step(step: Step) -> list[str]:
         f"{type}" + (f" {layout}" if layout.order else "")
         for type, layout in zip(step.info.output_types, step.info.output_formats, strict=True)
     )
-    notes = _remark(node.info.note if node.info else "") + _remark(step.kernel.note)
+    info = node.info or KernelInfo()
+    precision = "" if info.compute_dtype is None else f"computes in {info.compute_dtype}"
+    notes = _remark(precision) + _remark(info.note) + _remark(step.kernel.note)
     nodes = ", ".join(map(str, step.origins))
     return [f"{step.kernel.name} on {step.device.name} -> {results}{notes}", *([f"    for {nodes}"] if nodes else [])]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from mindrt import operators as op
 from mindrt.actors.factory import Program
-from mindrt.compiler.layouts import Adapter
+from mindrt.compiler.layouts import Adapter, Boundary
 from mindrt.compiler.selection import Selector, kernel_for
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import Declined, Kernel
@@ -16,7 +16,7 @@ from mindrt.device.runtime_info import OpRuntimeInfo
 from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, MindrtError, OutOfMemoryError
-from mindrt.ir import Builder, Fusion, Graph, Node, Sizes, Value, at, decompose, prune
+from mindrt.ir import Builder, Fusion, Graph, Narrowing, Node, Sizes, Value, at, decompose, prune
 
 SMALL_CONSTANT = 4096
 """Constants of up to this many elements stay readable on the built nodes."""
@@ -26,10 +26,14 @@ class ProgramBuilder:
     """Walks a graph once. A fused group that does not compile is replaced on the way by its body."""
 
     def __init__(
-        self, main: str, devices: Mapping[str, DeviceContext], selector: Selector, *, plain: bool = False
+        self, boundary: Boundary, devices: Mapping[str, DeviceContext], selector: Selector, *, plain: bool = False
     ) -> None:
-        self._main, self._devices, self._selector, self._plain = main, devices, selector, plain
-        self._adapter = Adapter(main, self._add_copy)
+        self._boundary = boundary
+        self._main = boundary.device.name
+        self._devices = devices
+        self._selector = selector
+        self._plain = plain
+        self._adapter = Adapter(boundary, self._add_copy)
         self._nodes: list[Node] = []
         self._kernels: dict[Node, Kernel] = {}
         self._stand_ins: dict[tuple[Value, str], Value] = {}
@@ -55,7 +59,8 @@ class ProgramBuilder:
             for node in built.nodes
             if node in self._kernels and node.runtime_info and node.info
         }
-        return Program(built, steps, self._weights)
+        input_devices = tuple(self._devices[self._boundary.device_of(value)] for value in built.inputs)
+        return Program(built, steps, self._weights, input_devices)
 
     def _add(self, original: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         node = original.clone(self._adapter.inputs_for(original, inputs))
@@ -89,7 +94,7 @@ class ProgramBuilder:
         outputs = tuple(renamed.get(value, value) for value in body.outputs)
         selected, renamed = self._selector.select(Graph(tuple(inputs), outputs, tuple(fresh))), {}
         for node in selected.nodes:
-            node.info = node.info and replace(node.info, note=node.info.note or note)
+            node.info = node.info and replace(node.info, note="; ".join(filter(None, (note, node.info.note))))
             results = self._add(node, [renamed.get(value, value) for value in node.inputs])
             renamed.update(zip(node.outputs, results, strict=True))
         return [renamed.get(value, value) for value in selected.outputs]
@@ -101,7 +106,10 @@ class ProgramBuilder:
         if node.operator.fusion is not Fusion.STRUCTURAL:
             kernel = self._prepare(node, self._devices[name], self._plain)
             if isinstance(kernel, str) and node.info and node.operator is not op.fused:
-                node.info, failure = replace(node.info, note=f"a plain kernel stands in: {kernel}"), kernel
+                failure = kernel
+                node.info = replace(node.info, note=f"a plain kernel stands in: {failure}")
+                if node.info.narrowing is Narrowing.IN_KERNEL:
+                    node.info = replace(node.info, compute_dtype=None, narrowing=None)
                 kernel = self._prepare(node, self._devices[name], plain=True)
                 kernel = failure if isinstance(kernel, str) else kernel
             if isinstance(kernel, str):
@@ -129,9 +137,11 @@ class ProgramBuilder:
 
     def _bind(self, value: Value, name: str, absorbed: bool = False) -> Value:
         """For a constant, the weight that stands for it on one device."""
-        array, device = value.constant, self._devices[name]
+        array = value.constant
         if array is None:
             return value
+        device = self._devices[name].holder_of(value.dtype)
+        name = device.name
         if (value, name) not in self._stand_ins:
             small = array if array.size <= SMALL_CONSTANT else None
             stand_in = self._stand_ins[value, name] = Value(value.type, value.name, constant=small)

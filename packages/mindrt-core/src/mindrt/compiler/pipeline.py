@@ -14,7 +14,7 @@ from mindrt.actors.context import Counters
 from mindrt.actors.factory import Part, Program
 from mindrt.compiler.building import SMALL_CONSTANT, ProgramBuilder
 from mindrt.compiler.folding import HostFolder
-from mindrt.compiler.layouts import choose_layouts
+from mindrt.compiler.layouts import Boundary, choose_layouts
 from mindrt.compiler.linking import Linker
 from mindrt.compiler.selection import Selector
 from mindrt.compiler.stretches import cut, inputs_of, outputs_of
@@ -42,23 +42,27 @@ class Compiler:
         self._pass_context = PassContext(options, self.device, self.folder, self._selector.on_device)
         self._bodies: WeakKeyDictionary[Graph, ActorSet] = WeakKeyDictionary()
 
-    def compile(self, graph: Graph, *, consume: bool = False) -> Program:
-        """Under `consume` the graph is not used again: its large constants are emptied once they are not needed."""
+    def compile(self, graph: Graph, *, consume: bool = False, outermost: bool = False) -> Program:
+        """Under `consume` the graph is not used again: its large constants are emptied once they are not needed.
+
+        An `outermost` graph takes its inputs at `Program.input_devices`, and leaves its results where they are made.
+        """
         self.counters.graph_builds += 1
         graph = prune(split_template(prune(graph)))
         constants = _Constants(graph, consume)
         graph = self._apply(self.registry.passes_before_selection, graph, constants)
         graph = self._selector.select(graph)
-        graph = choose_layouts(graph, self.device.name, self.devices)
+        boundary = Boundary.of_model(graph, self.device) if outermost else Boundary(self.device)
+        graph = choose_layouts(graph, boundary, self.devices)
         graph = self._apply(self.registry.passes_after_selection, graph, constants)
         if not all(node.info for node in graph.nodes):
             graph = self._selector.select(graph)
-        return ProgramBuilder(self.device.name, self.devices, self._selector).build(graph, constants.follow(graph))
+        return ProgramBuilder(boundary, self.devices, self._selector).build(graph, constants.follow(graph))
 
     def compile_plainly(self, graph: Graph) -> Program:
         """For eager mode: no passes, no layouts, and kernels that need no compilation."""
         selector = Selector(self.device, self.host, None, plain=True)
-        builder = ProgramBuilder(self.device.name, self.devices, selector, plain=True)
+        builder = ProgramBuilder(Boundary(self.device), self.devices, selector, plain=True)
         return builder.build(selector.select(split_template(graph)), set())
 
     def schedule(self, program: Program, outputs: Sequence[int] | None = None) -> ActorSet:

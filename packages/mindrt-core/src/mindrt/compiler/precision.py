@@ -1,52 +1,78 @@
-"""Computes float32 products in 16 bits, as `precision=` asks. Everything else stays float32.
+"""The conversions that follow where selection has given a float32 product a kernel with 16-bit operands.
 
-So normalisation, softmax and the arithmetic on masks lose nothing and cannot overflow. The conversions are ordinary
-nodes, placed next to the arithmetic that they can be fused with.
+Everything else stays float32, so normalisation, softmax and the arithmetic on masks lose nothing and cannot overflow.
+The conversions are ordinary nodes, placed next to the arithmetic that they can be fused with.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
 from mindrt import operators as op
-from mindrt.hooks.records import PassContext
-from mindrt.ir import DType, Fusion, Graph, Node, Value, dtypes, rewrite
-
-_PRODUCTS = {op.matmul: 2, op.convolution: 2, op.transposed_convolution: 2, op.attention: 3}
-"""How many inputs of each are factors. An input after those is a mask."""
+from mindrt.ir import DType, Folder, Fusion, Graph, Narrowing, Node, Value, dtypes, rewrite
+from mindrt.ir.scope import current
 
 
-def apply_precision(graph: Graph, context: PassContext) -> Graph:
-    if context.options.precision is None:
+def why_float32(node: Node, dtype: DType) -> str | None:
+    """What speaks against computing a node in `dtype`, on any device."""
+    # It is how rotary embeddings multiply positions, which need every bit.
+    if node.operator is op.matmul and node.inputs[0].shape[-1] == 1:
+        return "an outer product has no sums to speed up"
+    if dtype in dtypes.HALVES and not all(_fits(x, dtype) for x in node.inputs[: node.operator.factors]):
+        return f"a weight is beyond the range of {dtype}"
+    return None
+
+
+def narrowed_twin(product: Node, half: DType) -> Node:
+    """The node that `add_conversions` would make of a product, to ask a device about. Its weights are all zero."""
+
+    def narrowed(value: Value) -> Value:
+        if value.dtype != dtypes.FLOAT32:
+            return value
+        zeros = None if value.constant is None else np.broadcast_to(np.zeros((), half), value.constant.shape)
+        return Value(replace(value.type, dtype=half), value.name, constant=zeros)
+
+    return _with_result_in(half, product.clone(map(narrowed, product.inputs)))
+
+
+def add_conversions(graph: Graph, folder: Folder | None) -> Graph:
+    """The products keep their kernel info. The nodes that are new have none yet."""
+    products = {node: half for node in graph.nodes if (half := _awaited_dtype(node)) is not None}
+    if not products:
         return graph
-    half = np.dtype(context.options.precision)
-    products = {node for node in graph.nodes if _gains(node, half)}
-    rounded, originals = _rounded_at_source(graph, products), iter(graph.nodes)
+    (half,) = set(products.values())
+    rounded = _rounded_at_source(graph, set(products))
+    originals = iter(graph.nodes)
 
     def rule(node: Node) -> Value | None:
         original = next(originals)
         if original in products:
-            count = _PRODUCTS[node.operator]
-            factors, masks = (_narrow(x, half) for x in node.inputs[:count]), node.inputs[count:]
-            return op.widened(node.operator(*factors, *(_narrow_mask(x, half) for x in masks), **node.attributes))
+            factors = [_narrow(x, half) for x in node.inputs[: node.operator.factors]]
+            masks = [_narrow_mask(x, half) for x in node.inputs[node.operator.factors :]]
+            return op.widened(*current().append(_with_result_in(half, node.clone([*factors, *masks]))))
         if _only_selects(node) and all(_half_of(x, half) for x in node.inputs):
             return op.widened(node.operator(*(_narrow(x, half) for x in node.inputs), **node.attributes))
         if len(node.outputs) != 1 or original.output not in rounded:
             return None
         if _only_selects(node) or _adds_bias(node, half):
             return op.widened(node.operator(*(_narrow(x, half) for x in node.inputs), **node.attributes))
-        return op.widened(op.cast(node.operator(*node.inputs, **node.attributes), half))
+        return op.widened(op.cast(current().append(node)[0], half))
 
-    return rewrite(graph, rule, context.folder) if products else graph
+    return rewrite(graph, rule, folder)
 
 
-def _gains(node: Node, half: DType) -> bool:
-    if node.operator not in _PRODUCTS or node.output.dtype != dtypes.FLOAT32:
-        return False
-    # An outer product has no sums to speed up, and is how rotary embeddings multiply positions, which need every bit.
-    outer = node.operator is op.matmul and node.inputs[0].shape[-1] == 1
-    return not outer and all(_fits(x, half) for x in node.inputs[: _PRODUCTS[node.operator]])
+def _awaited_dtype(node: Node) -> DType | None:
+    """The dtype to which a product's operands have yet to be converted."""
+    if node.info and node.info.narrowing is Narrowing.OPERANDS and node.operator.factors:
+        return node.info.compute_dtype if node.output.dtype == dtypes.FLOAT32 else None
+    return None
+
+
+def _with_result_in(half: DType, fresh: Node) -> Node:
+    fresh.outputs = (Value(replace(fresh.output.type, dtype=half), fresh.output.name, fresh),)
+    return fresh
 
 
 def _fits(value: Value, half: DType) -> bool:
@@ -81,7 +107,7 @@ def _rounded_at_source(graph: Graph, products: set[Node]) -> set[Value]:
 
     def reads_rounded(reader: Node, value: Value) -> bool:
         if reader in products:
-            return value not in reader.inputs[_PRODUCTS[reader.operator] :]
+            return value not in reader.inputs[reader.operator.factors :]
         return _only_selects(reader) and reader.output in rounded
 
     def suits(value: Value, readers: Sequence[Node]) -> bool:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, final
 
 import numpy as np
 
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import Declined, DeviceArray, Kernel
 from mindrt.device.recording import Recording
-from mindrt.ir import Array, Layout, Node, ValueType
+from mindrt.errors import UnsupportedError
+from mindrt.ir import Array, DType, Layout, Narrowing, Node, ValueType, dtypes
 from mindrt.options import Options
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class DeviceContext(ABC):
     """The memory that it keeps for later runs on its own account, such as that of captured launches."""
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     """What its library raises when the device is out of memory."""
+    host_device: DeviceContext | None = None
+    """Set by core: the other device that holds the tensors which this one cannot store."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -56,6 +59,37 @@ class DeviceContext(ABC):
     def plain_kernel(self, node: Node) -> Kernel | Declined:
         """Like `kernel`, for constant folding and eager mode, where compiling would cost more than it saves."""
         return self.kernel(node)
+
+    def declines(self, node: Node) -> Declined | None:
+        """Why `kernel` would decline this node, or None. Core asks often, so a device whose `kernel` builds anything
+        should answer here without doing so.
+        """
+        answer = self.kernel(node)
+        return answer if isinstance(answer, Declined) else None
+
+    def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
+        """How it computes a node in `dtype`, as `precision` asks, or the reason why the node stays float32.
+
+        Core asks about each node with a float32 input or output. None means that `precision` does not concern it.
+        `OPERANDS` is for products and 16 bits only. `kernel` finds the choice in `node.info.compute_dtype`, and for a
+        fused group in each nest's `anchor.compute_dtype`.
+        """
+        if not node.operator.factors:
+            return None
+        return Narrowing.OPERANDS if dtype in dtypes.HALVES else Declined(f"{self.name} has no {dtype} kernels")
+
+    def stores(self, dtype: DType) -> bool:
+        """Whether its arrays can have this dtype. Core keeps other tensors, and the nodes on them, on the host."""
+        return True
+
+    @final
+    def holder_of(self, dtype: DType) -> DeviceContext:
+        """This device if it stores `dtype`, and else the host."""
+        if self.stores(dtype):
+            return self
+        if self.host_device is None:
+            raise UnsupportedError(f"the device {self.name!r} stores no {dtype}. Install mindrt-cpu to hold that.")
+        return self.host_device
 
     def describe(self, array: DeviceArray) -> ValueType:
         return ValueType(np.dtype(array.dtype), tuple(array.shape))

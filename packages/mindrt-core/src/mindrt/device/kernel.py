@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from mindrt.device.control import RunControl
-from mindrt.ir import DEFAULT_LAYOUT, Dim, DType, Layout, Node, Origin, Sizes, Value
+from mindrt.ir import Dim, Node, Origin, Sizes
 
 DeviceArray: TypeAlias = Any
 """A backend's own kind of array. Core only passes it on. It has the logical shape, whatever its layout."""
@@ -40,34 +40,8 @@ class KernelError(Exception):
         return cls(f"index {index} is out of range for an axis of size {size}", bad_input=True, origins=origins)
 
 
-@dataclass(frozen=True)
-class KernelInfo:
-    """What kernel selection decided for a node."""
-
-    device: str = ""
-    input_layouts: tuple[Layout, ...] = ()
-    output_layouts: tuple[Layout, ...] = ()
-    compute_dtype: DType | None = None
-    """The dtype in which the kernel computes float32 tensors, where `precision` asks for another."""
-    note: str = ""
-    """Why the node fell back, for `explain()`."""
-
-    @staticmethod
-    def plain(node: Node, device: str, note: str = "") -> KernelInfo:
-        inputs, outputs = (DEFAULT_LAYOUT,) * len(node.inputs), (DEFAULT_LAYOUT,) * len(node.outputs)
-        return KernelInfo(device, inputs, outputs, note=note)
-
-
-def layout_of(value: Value) -> Layout:
-    """The layout in which a value is produced. Inputs and constants have the default one."""
-    producer = value.producer
-    if producer is None or producer.info is None or not producer.info.output_layouts:
-        return DEFAULT_LAYOUT
-    return producer.info.output_layouts[producer.outputs.index(value)]
-
-
 class Kernel(ABC):
-    """One node's computation on one device. Making one is cheap, since selection makes many that never run.
+    """One node's computation on one device. Making one is cheap, since core may make many that never run.
 
     A kernel never writes to an input, which may be strided, unaligned, read-only or empty. Only the kernel of a view
     operator may return an input's memory.

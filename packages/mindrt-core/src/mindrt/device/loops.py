@@ -165,6 +165,8 @@ class Anchor:
     operator: Operator
     operands: tuple[Window, ...]
     attributes: Attributes = ()
+    compute_dtype: DType | None = None
+    """What selection chose for this anchor under `precision`. Others in its group may differ."""
 
     def __str__(self) -> str:
         words = [f"input{x.input}{list(x.view.shape)}[{Access(x.view.strides, x.view.offset)}]" for x in self.operands]

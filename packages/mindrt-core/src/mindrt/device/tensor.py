@@ -29,7 +29,9 @@ class DeviceTensor:
 
     @staticmethod
     def upload(array: Array, device: DeviceContext) -> DeviceTensor:
-        return DeviceTensor(device.upload(array), array.dtype, array.shape, device)
+        """On `device`, or on the host if it cannot store the dtype."""
+        holder = device.holder_of(array.dtype)
+        return DeviceTensor(holder.upload(array), array.dtype, array.shape, holder)
 
     @staticmethod
     def wrap(array: DeviceArray, device: DeviceContext, owner: object = None) -> DeviceTensor:

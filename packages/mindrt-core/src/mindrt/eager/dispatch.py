@@ -43,7 +43,7 @@ def compiler_for(device: str) -> Compiler:
 
 def upload(array: Array, device: str) -> Tensor:
     """A Tensor that holds a copy of `array`. Stored pickles name this function, so it keeps its place."""
-    context = compiler_for(device).device
+    context = compiler_for(device).device.holder_of(array.dtype)
     return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
 
 
@@ -114,7 +114,7 @@ class _Call:
             results = drive(self._actors, context, inputs) if self._actors else self._launch(inputs, context)
         finally:
             context.lease.close()
-        return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, device) for it in results))
+        return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, it.device) for it in results))
 
     def _launch(self, inputs: Sequence[DeviceTensor], context: OpContext) -> list[DeviceTensor]:
         graph, device = self._program.graph, self._compiler.device

@@ -61,11 +61,12 @@ def open_host(registry: Registry, device: DeviceContext) -> DeviceContext | None
         if factory.name == device.name:
             return device
         try:
-            return open_device(
+            device.host_device = open_device(
                 registry, replace(device.options, device=factory.name, device_options={}, precision=None)
             )
         except DeviceError:
             continue
+        return device.host_device
     return None
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from mindrt.device.context import DeviceContext
-from mindrt.device.kernel import KernelInfo
-from mindrt.ir import Folder, Graph, Node, Value
+from mindrt.ir import Folder, Graph, KernelInfo, Node, Value
 from mindrt.ir.signature import Signature
 from mindrt.options import Options
 

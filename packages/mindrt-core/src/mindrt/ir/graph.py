@@ -12,10 +12,10 @@ from mindrt.ir import dims
 from mindrt.ir.dims import Shape
 from mindrt.ir.dtypes import Array, DType
 from mindrt.ir.expressions import Dim, Symbol
+from mindrt.ir.kernel_info import KernelInfo
 from mindrt.ir.types import ValueType
 
 if TYPE_CHECKING:
-    from mindrt.device.kernel import KernelInfo
     from mindrt.device.runtime_info import OpRuntimeInfo
     from mindrt.ir.operator import Operator
 

@@ -11,7 +11,7 @@ from mindrt.operators.reductions import reduce_max
 from mindrt.operators.rules import broadcast_shapes, common_dtype, require_broadcasts_to, same_size
 
 
-@operator(Fusion.ANCHOR)
+@operator(Fusion.ANCHOR, factors=2)
 def matmul(a: Value, b: Value) -> ValueType:
     """The product of the last two axes; those before broadcast. 16-bit floats accumulate in float32."""
     facts = ("cannot multiply the matrices {} and {}", a.type, b.type)
@@ -27,7 +27,7 @@ def dot(a: Value, b: Value, multiply_matrices: Callable[[Value, Value], Value] =
     return squeeze(product, *[axis for axis, side in ((-2, a), (-1, b)) if side.rank == 1])
 
 
-@operator(Fusion.ANCHOR)
+@operator(Fusion.ANCHOR, factors=3)
 def attention(
     query: Value,
     key: Value,

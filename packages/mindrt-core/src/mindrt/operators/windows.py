@@ -62,7 +62,7 @@ def window_counts(x: Value, window: Shape, strides: Steps, dilations: Steps, bef
     return tuple(counts)
 
 
-@operator(Fusion.ANCHOR)
+@operator(Fusion.ANCHOR, factors=2)
 def convolution(
     x: Value, weight: Value, *, strides: Steps, dilations: Steps, before: Shape, after: Shape, groups: int = 1
 ) -> ValueType:
@@ -75,7 +75,7 @@ def convolution(
     return ValueType(common_dtype(x, weight, among=dtypes.NUMBERS), (x.shape[0], weight.shape[0], *counts))
 
 
-@operator(Fusion.ANCHOR)
+@operator(Fusion.ANCHOR, factors=2)
 def transposed_convolution(
     x: Value, weight: Value, *, strides: Steps, dilations: Steps, before: Shape, after: Shape, groups: int = 1
 ) -> ValueType:

@@ -58,11 +58,12 @@ class NativeDevice(NumpyDevice):
         target = self._compiler.target
         return f"{self.name} ({target.processor}, {target.name})" if detailed else self.name
 
+    def declines(self, node: Node) -> Declined | None:
+        # Most nodes will be fused before core wants their loops, so NumPy's answer is enough where it has one.
+        return super().declines(node) if isinstance(self.plain_kernel(node), Declined) else None
+
     def kernel(self, node: Node) -> Kernel | Declined:
         plain = self.plain_kernel(node)
-        if node.info is None and not isinstance(plain, Declined):
-            # Core is only asking, and most such nodes will be fused before it wants their loops.
-            return plain
         native = self._native_kernel(node)
         if not isinstance(native, Declined) or isinstance(plain, Declined):
             return native

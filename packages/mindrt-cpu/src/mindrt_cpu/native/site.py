@@ -9,7 +9,20 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from mindrt.backend import DEFAULT_LAYOUT, Array, Dim, DType, Layout, LoopNest, Node, Options, Shape, dims, loops
+from mindrt.backend import (
+    DEFAULT_LAYOUT,
+    Array,
+    Dim,
+    DType,
+    KernelInfo,
+    Layout,
+    LoopNest,
+    Node,
+    Options,
+    Shape,
+    dims,
+    loops,
+)
 from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import Type
 from mindrt_cpu.native.loops.steps import Body, Epilogue, element_of
@@ -101,6 +114,8 @@ class Site:
         self.attributes: Mapping[str, object] = dict(anchor.attributes) if anchor else node.attributes
         self.shape: Shape = nest.extents if nest else node.outputs[0].shape
         """That of the result."""
+        self.compute_dtype: DType | None = (anchor or node.info or KernelInfo()).compute_dtype
+        """What the device's `narrowing` agreed to compute this in. None keeps the operands' dtype."""
         whole = (
             loops.Window(value.dtype, index, Strided.dense(value.shape, frame.input_layouts[index]))
             for index, value in enumerate(node.inputs)

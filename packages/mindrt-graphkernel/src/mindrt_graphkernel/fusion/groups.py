@@ -115,8 +115,8 @@ class _Grouper:
         loops = self._lower(node, scalars)
         if not isinstance(loops, Declined):
             node.attributes = {**node.attributes, "loops": loops}
-        answer = loops if isinstance(loops, Declined) else self.device.kernel(node)
-        if isinstance(answer, Declined):
+        answer = loops if isinstance(loops, Declined) else self.device.declines(node)
+        if answer:
             _LOG.debug("%s cannot fuse %s: %s", self.callback.target(detailed=True), node.place, answer.reason)
             return None
         return _Group(node, outputs, len(nodes))
@@ -138,7 +138,8 @@ def _structure(body: Graph, inputs: Sequence[Value]) -> Hashable:
     for node in body.nodes:
         operands = tuple(numbers.get(value, value) for value in node.inputs)
         origins = node.origins if node.operator.fusion is Fusion.GATHER else ()
-        steps.append((node.operator, operands, tuple(node.attributes.items()), node.output.type, origins))
+        narrowing = node.info and node.info.narrowing
+        steps.append((node.operator, operands, tuple(node.attributes.items()), node.output.type, narrowing, origins))
         numbers[node.output] = len(numbers)
     signature = tuple(value if value.constant is not None else value.type for value in inputs)
     return signature, tuple(steps), tuple(numbers[value] for value in body.outputs)

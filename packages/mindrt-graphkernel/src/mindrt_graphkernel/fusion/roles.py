@@ -45,8 +45,10 @@ def is_view(node: Node) -> bool:
 
 
 def handles_dtypes(node: Node, callback: Callback, support: FusionSupport) -> bool:
-    operands = (callback.input_type(node, index) for index in range(len(node.inputs)))
-    return support.dtypes >= {*operands, *(callback.output_type(node, index) for index in range(len(node.outputs)))}
+    """Whether the loops can read and write a node's tensors. What a kernel narrows them to is its own affair."""
+    stored = {value.dtype for value in (*node.inputs, *node.outputs)}
+    device = callback.context.device
+    return support.dtypes >= stored and (device is None or all(map(device.stores, stored)))
 
 
 def free_behind(value: Value, roles: Mapping[Node, Role]) -> Iterator[Node]:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from mindrt import operators as op
-from mindrt.device.kernel import Declined, KernelInfo
+from mindrt.device.kernel import Declined
 from mindrt.device.loops import FusionSupport, LoopNest
 from mindrt.device.lowering.axes import tidy
 from mindrt.device.lowering.coordinates import Unfit
 from mindrt.device.lowering.group import Group, Piece
 from mindrt.device.lowering.nest import Domain, write_nest
-from mindrt.ir import Node, Value, View
+from mindrt.ir import KernelInfo, Node, Value, View
 
 
 def loops_of(node: Node, support: FusionSupport) -> tuple[LoopNest, ...] | Declined:

@@ -102,7 +102,8 @@ class _Writer:
         windows = tuple(filter(None, map(self.group.window, node.inputs)))
         if len(windows) < len(node.inputs):
             raise Unfit(f"an operand of {node.operator.name} is not an input under other strides")
-        return Anchor(node.operator, windows, tuple(node.attributes.items()))
+        compute_dtype = node.info.compute_dtype if node.info else None
+        return Anchor(node.operator, windows, tuple(node.attributes.items()), compute_dtype)
 
     def _place(self, value: Value) -> Coordinates | None:
         """The element of `value` that belongs to the loops' position, found by following the pivot forwards."""
