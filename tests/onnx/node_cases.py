@@ -15,6 +15,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import mindrt
 from mindrt.frontends.onnx.element_types import DTYPES
+from tests.onnx.conditioning import bound_for, check_against_float64
 
 UNMATCHABLE = {
     r"test_bernoulli.*": "the expected values are draws from NumPy's generator",
@@ -75,14 +76,19 @@ def _array(data):
 def check(case, *, symbolic=False, **options):
     """Raise unless mindrt gives the case's expected outputs. `options` go to `mindrt.load`."""
     model = mindrt.load(with_symbolic_inputs(case.model) if symbolic else case.model, **options)
+    unexpanded = case.name.removesuffix("_expanded")
+    bound = bound_for(unexpanded)
     for inputs, outputs in case.data:
-        results = model.run(dict(zip(model.inputs, map(_array, inputs), strict=True)))
+        feeds = [_array(each) for each in inputs]
+        results = model.run(dict(zip(model.inputs, feeds, strict=True)))
         for (name, result), expected in zip(results.items(), map(_array, outputs), strict=True):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape), (
                 f"{name} is {result.dtype}{list(result.shape)}, not {expected.dtype}{list(expected.shape)}"
             )
-            if not case.is_unmatchable:
+            if not (case.is_unmatchable or bound):
                 _compare(name, result, expected, case)
+        if bound:
+            check_against_float64(all_cases()[unexpanded].model, feeds, results, bound)
 
 
 def _compare(name, result, expected, case):

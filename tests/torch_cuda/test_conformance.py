@@ -5,10 +5,8 @@ import pytest
 import mindrt
 from benchmarks import zoo
 from mindrt.testing import Verdict, check_backend
-from tests.onnx.node_cases import failures, plain_cases
-
-KNOWN_FAILURES = ("test_image_decoder", "test_dft_inverse", "test_attention_4d_causal_fp16_expanded")
-"""No backend decodes images. The others expect the very rounding errors of NumPy's own sums."""
+from tests.onnx.node_cases import failures
+from tests.onnx.test_node_cases import supported
 
 
 def assert_all_pass(report):
@@ -32,7 +30,7 @@ def test_the_operator_table_on_a_gpu(options):
 
 @pytest.mark.parametrize("device", ["torch-cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_node_cases_without_fallback(device):
-    cases = [case for case in plain_cases() if not case.name.startswith(KNOWN_FAILURES)]
+    cases = supported()
     assert len(cases) >= 1900
     assert not dict(failures(cases, device=device, fallback=False, device_options={"triton": False}))
 
