@@ -3,10 +3,7 @@
 Used as `from mindrt import operators as op`. Axes count from the front, and operands never change dtype by themselves.
 """
 
-from mindrt.ir.intrinsics import deferred as deferred
-from mindrt.ir.intrinsics import read_shape as read_shape
-from mindrt.ir.intrinsics import read_sizes as read_sizes
-from mindrt.ir.intrinsics import sizes as sizes
+from mindrt.ir.intrinsics import deferred, read_shape, read_sizes, sizes
 from mindrt.operators.contraction import *
 from mindrt.operators.control import *
 from mindrt.operators.detection import *
@@ -25,3 +22,29 @@ from mindrt.operators.rules import *
 from mindrt.operators.sampling import *
 from mindrt.operators.signal import *
 from mindrt.operators.windows import *
+
+__all__ = [
+    "BYTES", "Activation", "Alignment", "Body", "Combine", "Geometry", "Outside", "Result", "Results", "Rounding",
+    "Sampling", "Seeds", "Steps", "absolute", "acos", "acosh", "add", "affine_grid", "any_type", "arange", "argmax",
+    "argmin", "asin", "asinh", "atan", "atan2", "atanh", "attention", "average_pool", "bitwise_and", "bitwise_or",
+    "bitwise_xor", "block_matmul", "branch", "broadcast_shapes", "broadcast_to", "cast", "ceil", "clamp_positions",
+    "clip", "common_dtype", "concat", "cond", "convert", "convolution", "cos", "cosh", "cubic_weight",
+    "cumulative_product", "cumulative_sum", "deferred", "dequantize", "dequantize_bytes", "divide", "dot",
+    "dynamic_quantize", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "fit_axis", "flat_positions", "flip",
+    "floor", "fmod", "fourier_transform", "full", "fused", "gelu", "greater", "greater_equal", "grid_sample", "gru",
+    "gru_by_steps", "integer_convolution", "integer_matmul", "interpolate", "iota", "is_from_data", "is_nan",
+    "layer_norm", "less", "less_equal", "linear_weight", "log", "log1p", "log_softmax", "logical_and", "logical_not",
+    "logical_or", "loop", "lstm", "lstm_by_steps", "mask_scores", "matmul", "matrix_transpose", "max_pool",
+    "max_pool_positions", "maximum", "minimum", "move_axis", "multiply", "narrow", "negative", "nonzero", "not_equal",
+    "overhang", "pad", "pick", "positive_axes", "positive_axis", "power", "python_call", "quantize", "random_normal",
+    "random_uniform", "read_shape", "read_sizes", "recur", "reduce_max", "reduce_mean", "reduce_min", "reduce_product",
+    "reduce_sum", "reinterpret", "relayout", "relu", "remainder", "repeat", "repeat_elements", "repeat_heads",
+    "require_axes", "require_broadcasts_to", "require_exact_shape", "require_shape", "resample", "resample_regions",
+    "reshape", "reshape_inferring", "rint", "rms_norm", "rnn", "rnn_by_steps", "rsqrt", "run_recurrent", "same_size",
+    "sample", "saturate", "scalar_of", "scatter_along_axis", "shift_left", "shift_right", "sigmoid", "sign", "sin",
+    "sinh", "size_ratio", "sizes", "slice_axis", "softmax", "softmax_or_zeros", "softplus", "sort",
+    "source_coordinates", "split", "sqrt", "squeeze", "stack", "strided_slice", "subtract", "sum_pool",
+    "suppress_overlaps", "take", "take_along_axis", "take_nearest", "tan", "tanh", "tap_positions", "tile", "top_k",
+    "transfer", "transpose", "transposed_convolution", "unfold", "unpack_bits", "weighted_neighbours", "where",
+    "whole_spectrum", "widened", "window_counts", "with_size",
+]  # fmt: skip
