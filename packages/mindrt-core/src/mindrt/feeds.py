@@ -65,8 +65,8 @@ def to_device(
     `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
     """
     wanted = declared.dtype
-    if type(feed) is np.ndarray and feed.dtype is wanted:
-        return DeviceTensor(device.upload(feed), feed.dtype, feed.shape, device)
+    if wanted is not None and type(feed) is np.ndarray and feed.dtype is wanted:
+        return DeviceTensor(device.upload(feed), wanted, feed.shape, device)
     try:
         tensor = _convert(feed, declared, device, main)
     except InputError as error:

@@ -13,7 +13,10 @@ from mindrt.ir.types import ValueType
 
 @operator(Fusion.GENERATOR)
 def sizes(*, elements: Shape, shape: tuple[int, ...], dtype: DType) -> ValueType:
-    """A small tensor whose elements are dimensions. It reads no tensor, so it keeps none alive."""
+    """A small tensor whose elements are dimensions. It reads no tensor, so it keeps none alive.
+
+    `elements` fill `shape` in row-major order. A device needs no kernel for it: core then uploads the numbers.
+    """
     return ValueType(dtype, shape)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -68,10 +69,19 @@ class Operator:
     """Computes small integer tensors at compile time, on object arrays of dimensions; None where it cannot."""
     view_rule: Callable[..., View | None] | None = None
     """Maps a view of the input to a view of the output, or to None where strides cannot express it."""
+    summary: str = ""
+    """Goes before the type rule's docstring, where several operators share one rule."""
     defaults: Mapping[str, object] = field(init=False)
 
     def __post_init__(self) -> None:
         self.defaults = getattr(self.type_rule, "__kwdefaults__", None) or {}
+        paragraphs = (self._usage(), self.summary, inspect.cleandoc(self.type_rule.__doc__ or ""))
+        self.__doc__ = "\n\n".join(filter(None, paragraphs))
+
+    def _usage(self) -> str:
+        """Such as `take(x, indices, *, axis)`: the inputs, and after the star the attributes."""
+        parameters = inspect.signature(self.type_rule).parameters.values()
+        return f"{self.name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
 
     def __call__(self, *inputs: Operand | None, **attributes: object) -> Value:
         (output,) = self.many(*inputs, **attributes)

@@ -15,6 +15,8 @@ def suppress_overlaps(boxes: Value, scores: Value, most_overlap: Value, least_sc
     `boxes` is [images, count, 4] and holds two opposite corners, and `scores` is [images, classes, count]. A box is
     kept if it scores above `least_score`, and its intersection over union with each better box that is kept is at most
     `most_overlap`.
+
+    All inputs have one float dtype, and the two thresholds are scalars. The corners may come in either order.
     """
     require(scores.rank == 3, "the scores must be [images, classes, boxes], not {}", scores.type)
     require_exact_shape(boxes, (scores.shape[0], scores.shape[2], 4), "the boxes")
@@ -30,6 +32,9 @@ def resample_regions(x: Value, images: Value, down: Value, across: Value) -> Val
 
     `x` is [batch, channels, height, width] and finite, `down` is [regions, rows, height] and `across` is [regions,
     columns, width]. The weights are zero outside their region, so a kernel can skip most of the image.
+
+    All three have one float dtype. `images` is int32 or int64, and is checked like the indices of `take`. The result is
+    [regions, channels, rows, columns].
     """
     require(x.rank == 4 and images.rank == 1, "cannot read the images {} of {}", images.type, x.type)
     common_dtype(images, among={dtypes.INT32, dtypes.INT64})

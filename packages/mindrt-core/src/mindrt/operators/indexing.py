@@ -18,7 +18,11 @@ Combine = Literal["replace", "add", "multiply", "maximum", "minimum"]
 
 @operator(Fusion.GATHER)
 def take(x: Value, indices: Value, *, axis: int) -> ValueType:
-    """As `numpy.take`: the shape of `indices` takes the place of `axis`."""
+    """As `numpy.take`: the shape of `indices` takes the place of `axis`.
+
+    `x` has any dtype. The indices are int32 or int64, and a negative one counts from the end. One out of range raises
+    `KernelError.bad_index`.
+    """
     require_axes(x, axis)
     common_dtype(indices, among={dtypes.INT32, dtypes.INT64})
     return ValueType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -68,7 +72,11 @@ def _require_alike_but_for(axis: int, x: Value, indices: Value) -> None:
 
 @operator(Fusion.GATHER)
 def take_along_axis(x: Value, indices: Value, *, axis: int) -> ValueType:
-    """`result[i, j] = x[i, indices[i, j]]`, for axis 1. Along the other axes `indices` may be shorter than `x`."""
+    """`result[i, j] = x[i, indices[i, j]]`, for axis 1. Along the other axes `indices` may be shorter than `x`.
+
+    `x` has any dtype, and the result has the shape of `indices`. The indices are int32 or int64, and a negative one
+    counts from the end. One out of range raises `KernelError.bad_index`.
+    """
     _require_alike_but_for(axis, x, indices)
     return ValueType(x.dtype, indices.shape)
 
@@ -77,7 +85,12 @@ def take_along_axis(x: Value, indices: Value, *, axis: int) -> ValueType:
 def scatter_along_axis(
     x: Value, indices: Value, updates: Value, *, axis: int, combine: Combine = "replace"
 ) -> ValueType:
-    """A copy of `x` with `updates` combined in at the positions that `take_along_axis` reads."""
+    """A copy of `x` with `updates` combined in at the positions that `take_along_axis` reads.
+
+    `updates` has the dtype of `x` and the shape of `indices`. `combine` is "replace", "add", "multiply", "maximum" or
+    "minimum". Updates at one position all count, except that any one of them may win a replacement. The indices are
+    int32 or int64, and a negative one counts from the end. One out of range raises `KernelError.bad_index`.
+    """
     _require_alike_but_for(axis, x, indices)
     facts = ("the updates {} and the indices {} differ in shape", updates.type, indices.type)
     require(updates.rank == indices.rank, *facts)
@@ -88,7 +101,11 @@ def scatter_along_axis(
 
 @operator()
 def nonzero(x: Value) -> ValueType:
-    """The int64 positions of the elements of a vector that are not zero."""
+    """The int64 positions of the elements of a vector that are not zero.
+
+    The vector has any dtype, and NaN is not zero. The positions rise. Their count depends on the data, so the kernel
+    makes its own result.
+    """
     require(x.rank == 1, "expected a vector, not {}", x.type)
     return ValueType(dtypes.INT64, (new_size("nonzero"),))
 

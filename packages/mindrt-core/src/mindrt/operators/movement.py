@@ -36,6 +36,10 @@ from mindrt.operators.rules import (
 
 @operator(Fusion.VIEW)
 def reshape(x: Value, *, shape: Shape) -> ValueType:
+    """The elements of `x`, in row-major order, under `shape`. Every size is given: there is no -1, and 0 means empty.
+
+    It takes any dtype, and may return a view of `x`.
+    """
     require_shape(shape)
     require(dims.equal(x.type.size, dims.product(shape)), "cannot reshape {} to {}", x.type, shape)
     return ValueType(x.dtype, shape)
@@ -47,6 +51,10 @@ reshape.on_views(View.reshape)
 
 @operator(Fusion.VIEW)
 def transpose(x: Value, *, permutation: tuple[int, ...]) -> ValueType:
+    """Axis `i` of the result is axis `permutation[i]` of `x`.
+
+    It takes any dtype, and may return a view of `x`.
+    """
     require(sorted(permutation) == list(range(x.rank)), "{} is no order of the axes of {}", permutation, x.type)
     return ValueType(x.dtype, tuple(x.shape[axis] for axis in permutation))
 
@@ -61,6 +69,10 @@ def _(x: View, *, permutation: tuple[int, ...]) -> View:
 
 @operator(Fusion.VIEW)
 def broadcast_to(x: Value, *, shape: Shape) -> ValueType:
+    """`x` repeated to `shape`, along its axes of size 1 and along new axes in front, as in NumPy.
+
+    It takes any dtype, and may return a view of `x`.
+    """
     require_shape(shape)
     require_broadcasts_to(x.shape, shape)
     return ValueType(x.dtype, shape)
@@ -74,7 +86,8 @@ broadcast_to.on_views(View.broadcast_to)
 def strided_slice(x: Value, *, starts: Shape, shape: Shape, steps: Shape) -> ValueType:
     """Along each axis, the elements `start + step * i` for `i` below the size in `shape`. A step may be negative.
 
-    All those elements must exist: `slice_axis` clamps Python's bounds into this form.
+    All those elements exist: `slice_axis` clamps Python's bounds into this form. Where a size is 0, the start may lie
+    outside `x`. It takes any dtype, and may return a view of `x`.
     """
     require(len(starts) == len(shape) == len(steps) == x.rank, "a slice of {} needs bounds for each axis", x.type)
     return ValueType(x.dtype, shape)
@@ -94,6 +107,10 @@ def _(x: View, *, starts: Shape, shape: Shape, steps: Shape) -> View:
 
 @operator()
 def concat(*parts: Value, axis: int) -> ValueType:
+    """One or more parts joined along `axis`.
+
+    They have one dtype, of any kind, and the same sizes along the other axes. A part may be empty.
+    """
     require(len(parts) > 0, "there is nothing to concatenate")
     first, *others = parts
     require_axes(first, axis)
@@ -118,7 +135,11 @@ def pad(
     after: Shape,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> ValueType:
-    """Widens each axis as `numpy.pad` does. The amounts are not negative, and `fill` is a scalar."""
+    """Widens each axis by the amounts in `before` and `after`, as `numpy.pad` does.
+
+    `x` has any dtype, and `fill` is a scalar of it. `mode` is "constant", which alone reads `fill`, "reflect", "edge"
+    or "wrap". The amounts are not negative, and may exceed the size of their axis.
+    """
     require(len(before) == len(after) == x.rank, "padding {} needs two amounts for each axis", x.type)
     require(fill.rank == 0, "the fill value must be a scalar, not {}", fill.type)
     require_shape((*before, *after))
@@ -131,7 +152,7 @@ def pad(
 
 @operator(Fusion.GENERATOR)
 def iota(*, size: Dim) -> ValueType:
-    """The int64 numbers from 0 up to `size`."""
+    """The vector of the int64 numbers from 0 up to, and without, `size`."""
     require_shape((size,))
     return ValueType(dtypes.INT64, (size,))
 

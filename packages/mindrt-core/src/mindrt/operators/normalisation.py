@@ -7,12 +7,15 @@ from mindrt.operators.rules import common_dtype, require_axes, require_broadcast
 
 
 def _along_axes(x: Value, *, axes: tuple[int, ...]) -> ValueType:
+    """It takes floats, keeps the dtype and the shape, and works in float32 on 16 bits. Large elements must not
+    overflow, so subtract the maximum first. A row that holds NaN or inf, or nothing but -inf, gives NaN.
+    """
     require_axes(x, *axes)
     return ValueType(common_dtype(x, among=dtypes.FLOATS), x.shape)
 
 
-softmax = Operator("softmax", _along_axes, Fusion.REDUCTION)
-log_softmax = Operator("log_softmax", _along_axes, Fusion.REDUCTION)
+softmax = Operator("softmax", _along_axes, Fusion.REDUCTION, summary="`exp(x) / sum(exp(x))`, over `axes`.")
+log_softmax = Operator("log_softmax", _along_axes, Fusion.REDUCTION, summary="`x - log(sum(exp(x)))`, over `axes`.")
 
 
 def _below_zero(x: Value, axes: tuple[int, ...]) -> Value:
@@ -49,7 +52,11 @@ def _unit_scaled(x: Value, scale: Value, axes: tuple[int, ...], epsilon: float) 
 
 @operator(Fusion.REDUCTION)
 def layer_norm(x: Value, scale: Value, bias: Value, *, axes: tuple[int, ...], epsilon: float) -> ValueType:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, where `scale` and `bias` broadcast to `x`."""
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, where `scale` and `bias` broadcast to `x`.
+
+    The mean and the variance are over `axes`, and the variance divides by the count. All inputs have one float dtype,
+    and 16 bits are computed in float32. A row far from zero must keep its digits, so centre it before squaring.
+    """
     return _scaled(x, axes, scale, bias)
 
 
@@ -62,7 +69,10 @@ def _(x: Value, scale: Value, bias: Value, *, axes: tuple[int, ...], epsilon: fl
 
 @operator(Fusion.REDUCTION)
 def rms_norm(x: Value, scale: Value, *, axes: tuple[int, ...], epsilon: float) -> ValueType:
-    """`x / sqrt(mean(x * x) + epsilon) * scale`, where `scale` broadcasts to `x`."""
+    """`x / sqrt(mean(x * x) + epsilon) * scale`, where `scale` broadcasts to `x`.
+
+    The mean is over `axes`. Both inputs have one float dtype, and 16 bits are computed in float32.
+    """
     return _scaled(x, axes, scale)
 
 

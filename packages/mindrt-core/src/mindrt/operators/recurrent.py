@@ -65,7 +65,15 @@ def recur(step: Callable[..., Sequence[Value]], projected: Value, *initial: Valu
 
 @operator()
 def lstm(projected: Value, recurrence: Value, hidden: Value, cell: Value) -> Sequence[ValueType]:
-    """The histories of the hidden and cell states. The gates are in the order input, output, forget, candidate."""
+    """The histories of the hidden and cell states. The gates are in the order input, output, forget, candidate.
+
+    A step splits `projected[step] + hidden @ recurrence` into the four. Then `cell = sigmoid(forget) * cell +
+    sigmoid(input) * tanh(candidate)`, and `hidden = sigmoid(output) * tanh(cell)`.
+
+    `projected` is [steps, batch, 4 * size]: each step's input times its weights, plus the bias. `recurrence` is [size,
+    4 * size], and a state is [batch, size]. A history is [steps + 1, batch, size], and starts with the initial state.
+    All have one float dtype, and 16 bits are computed in float32.
+    """
     return _history(4, projected, recurrence, hidden, cell)
 
 
@@ -106,6 +114,14 @@ def gru(projected: Value, recurrence: Value, hidden: Value, bias: Value, *, rese
 
     With `R` the candidate's part of `recurrence`, the candidate's recurrent term is `reset * (hidden @ R + bias)` under
     `reset_after`, and otherwise `(reset * hidden) @ R + bias`.
+
+    The other two gates are sigmoids of their parts of `projected[step] + hidden @ recurrence`. The candidate is the
+    tanh of its part of `projected[step]` plus that term, and `hidden = update * hidden + (1 - update) * candidate`.
+    `bias` is [size].
+
+    `projected` is [steps, batch, 3 * size]: each step's input times its weights, plus the bias. `recurrence` is [size,
+    3 * size], and a state is [batch, size]. A history is [steps + 1, batch, size], and starts with the initial state.
+    All have one float dtype, and 16 bits are computed in float32.
     """
     (history,) = _history(3, projected, recurrence, hidden)
     common_dtype(projected, bias)
@@ -141,7 +157,12 @@ def gru_by_steps(
 
 @operator()
 def rnn(projected: Value, recurrence: Value, hidden: Value, *, activation: Literal["tanh", "relu"]) -> ValueType:
-    """The history of `hidden = activation(projected[step] + hidden @ recurrence)`."""
+    """The history of `hidden = activation(projected[step] + hidden @ recurrence)`.
+
+    `activation` is "tanh" or "relu". `projected` is [steps, batch, size]: each step's input times its weights, plus the
+    bias. `recurrence` is [size, size], and a state is [batch, size]. A history is [steps + 1, batch, size], and starts
+    with the initial state. All have one float dtype, and 16 bits are computed in float32.
+    """
     return _history(1, projected, recurrence, hidden)[0]
 
 

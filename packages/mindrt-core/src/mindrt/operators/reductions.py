@@ -8,10 +8,12 @@ import numpy as np
 from mindrt.ir import Array, Dim, DType, Fusion, Operator, Value, ValueType, dims, dtypes, operator, require
 from mindrt.operators.elementwise import cast, divide, widened
 from mindrt.operators.movement import narrow, scalar_of
-from mindrt.operators.rules import common_dtype, require_axes, with_size
+from mindrt.operators.rules import common_dtype, name_dtypes, require_axes, with_size
 
 
-def _reduction(name: str, among: Set[DType], on_dims: Callable[[Dim, Dim], Dim] | None = None) -> Operator:
+def _reduction(
+    name: str, among: Set[DType], summary: str, on_dims: Callable[[Dim, Dim], Dim] | None = None
+) -> Operator:
     def rule(x: Value, *, axes: tuple[int, ...]) -> ValueType:
         require_axes(x, *axes)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -20,15 +22,39 @@ def _reduction(name: str, among: Set[DType], on_dims: Callable[[Dim, Dim], Dim] 
     def on_elements(x: Array, *, axes: tuple[int, ...]) -> Dim | None:
         return reduce(on_dims, x.flat) if on_dims and x.size and len(axes) == np.ndim(x) else None
 
-    return Operator(name, rule, Fusion.REDUCTION, element_rule=on_elements)
+    rule.__doc__ = f"It takes {name_dtypes(among)}, and keeps the dtype. Each of `axes` stays, with size 1."
+    return Operator(name, rule, Fusion.REDUCTION, element_rule=on_elements, summary=summary)
 
 
-# Over no elements each gives its identity. 16-bit floats accumulate in float32, and NaN wins a maximum or minimum.
-reduce_sum = _reduction("reduce_sum", dtypes.NUMBERS, lambda a, b: a + b)
-reduce_product = _reduction("reduce_product", dtypes.NUMBERS, lambda a, b: a * b)
-reduce_max = _reduction("reduce_max", dtypes.ALL, dims.maximum)
-reduce_min = _reduction("reduce_min", dtypes.ALL, dims.minimum)
-reduce_mean = _reduction("reduce_mean", dtypes.NUMBERS)
+reduce_sum = _reduction(
+    "reduce_sum",
+    dtypes.NUMBERS,
+    "The sum, or 0 of no elements. 16-bit floats accumulate in float32, and integers wrap around.",
+    lambda a, b: a + b,
+)
+reduce_product = _reduction(
+    "reduce_product",
+    dtypes.NUMBERS,
+    "The product, or 1 of no elements. 16-bit floats accumulate in float32, and integers wrap around.",
+    lambda a, b: a * b,
+)
+reduce_max = _reduction(
+    "reduce_max",
+    dtypes.ALL,
+    "The greatest element, or NaN if there is one. Of no elements it is the dtype's lowest value, -inf for floats.",
+    dims.maximum,
+)
+reduce_min = _reduction(
+    "reduce_min",
+    dtypes.ALL,
+    "The least element, or NaN if there is one. Of no elements it is the dtype's highest value, inf for floats.",
+    dims.minimum,
+)
+reduce_mean = _reduction(
+    "reduce_mean",
+    dtypes.NUMBERS,
+    "The mean, or NaN of no floats. Integers are summed in 64 bits, and their mean is rounded towards zero.",
+)
 
 
 @reduce_mean.decomposes
@@ -40,36 +66,45 @@ def _(x: Value, *, axes: tuple[int, ...]) -> Value:
 
 
 def _position_of_extreme(x: Value, *, axis: int) -> ValueType:
-    """The first position of the extreme element, or of NaN."""
+    """The result is int64, and `axis` stays with size 1. The first NaN wins, and else the first of equal elements. The
+    axis is never empty.
+    """
     require_axes(x, axis)
     require(dims.less(0, x.shape[axis]), "axis {} of {} has no elements to choose from", axis, x.type)
     return ValueType(dtypes.INT64, with_size(x.shape, axis, 1))
 
 
-argmax = Operator("argmax", _position_of_extreme, Fusion.OPAQUE)
-argmin = Operator("argmin", _position_of_extreme, Fusion.OPAQUE)
+argmax = Operator("argmax", _position_of_extreme, Fusion.OPAQUE, summary="Where the greatest element along `axis` is.")
+argmin = Operator("argmin", _position_of_extreme, Fusion.OPAQUE, summary="Where the least element along `axis` is.")
 
 
 def _running(x: Value, *, axis: int) -> ValueType:
-    """Each element combined with all before it."""
+    """Each element is combined with all before it. It takes floats and integers, and keeps the dtype and the shape.
+    Integers wrap around.
+    """
     require_axes(x, axis)
     return ValueType(common_dtype(x, among=dtypes.NUMBERS), x.shape)
 
 
-cumulative_sum = Operator("cumulative_sum", _running, Fusion.OPAQUE)
-cumulative_product = Operator("cumulative_product", _running, Fusion.OPAQUE)
+cumulative_sum = Operator("cumulative_sum", _running, Fusion.OPAQUE, summary="The running sum along `axis`.")
+cumulative_product = Operator(
+    "cumulative_product", _running, Fusion.OPAQUE, summary="The running product along `axis`."
+)
 
 
 @operator()
 def sort(x: Value, *, axis: int, descending: bool = False) -> Sequence[ValueType]:
-    """The sorted elements and their int64 positions. Equal elements keep their order, and NaN is the greatest."""
+    """The elements sorted along `axis`, and their int64 positions in `x`. Both have the shape of `x`.
+
+    Equal elements keep their order, also when `descending`, and NaN is the greatest.
+    """
     require_axes(x, axis)
     return x.type, ValueType(dtypes.INT64, x.shape)
 
 
 @operator()
 def top_k(x: Value, *, axis: int, count: Dim, descending: bool = True) -> Sequence[ValueType]:
-    """The first `count` of what `sort` gives."""
+    """The first `count` along `axis` of both results of `sort`. `count` lies from 0 to the size of the axis."""
     require_axes(x, axis)
     fits = dims.both(dims.less_equal(0, count), dims.less_equal(count, x.shape[axis]))
     require(fits, "cannot take {} elements from axis {} of {}", count, axis, x.type)

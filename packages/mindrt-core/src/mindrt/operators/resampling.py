@@ -41,6 +41,8 @@ def resample(x: Value, positions: Value, weights: Value, *, axis: int) -> ValueT
     """Along `axis`, `result[i]` is the sum over `tap` of `x[positions[i, tap]] * weights[i, tap]`.
 
     The int64 positions are checked like those of `take`. The weights are float32 if `x` has 16 bits.
+
+    `x` holds floats. `positions` and `weights` are [count, taps], and `count` takes the place of `axis`.
     """
     require_axes(x, axis)
     require(positions.rank == 2, "the positions must be [count, taps], not {}", positions.type)

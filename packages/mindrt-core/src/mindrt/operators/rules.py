@@ -88,3 +88,10 @@ def require_exact_shape(x: Value, shape: Shape, what: str) -> None:
     require(x.rank == len(shape), *facts)
     for size, wanted in zip(x.shape, shape, strict=True):
         require(dims.equal(size, wanted), *facts)
+
+
+def name_dtypes(among: Set[DType]) -> str:
+    """Such as "floats, integers, bool", for an operator's docstring."""
+    families = {"floats": dtypes.FLOATS, "integers": dtypes.INTEGERS}
+    whole = {name: family for name, family in families.items() if family <= among}
+    return ", ".join([*whole, *sorted(map(str, set(among).difference(*whole.values())))])

@@ -8,7 +8,10 @@ from mindrt.operators.rules import common_dtype, with_size
 
 @operator()
 def fourier_transform(x: Value, *, inverse: bool = False) -> ValueType:
-    """The discrete transform of complex signals, [..., length, 2]. The inverse one divides by the length."""
+    """The discrete transform of complex signals, [..., length, 2]. The inverse one divides by the length.
+
+    The last axis holds the real and the imaginary part. It takes floats, and any length, not only a power of two.
+    """
     require(x.rank >= 2 and dims.equal(x.shape[-1], 2), "expected [..., length, 2], not {}", x.type)
     return ValueType(common_dtype(x, among=dtypes.FLOATS), x.shape)
 

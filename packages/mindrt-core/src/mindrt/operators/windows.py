@@ -66,7 +66,13 @@ def window_counts(x: Value, window: Shape, strides: Steps, dilations: Steps, bef
 def convolution(
     x: Value, weight: Value, *, strides: Steps, dilations: Steps, before: Shape, after: Shape, groups: int = 1
 ) -> ValueType:
-    """Cross-correlation with zero padding. `weight` is [filters, channels / groups, *window]; a bias is an `add`."""
+    """Cross-correlation with zero padding. `weight` is [filters, channels / groups, *window]; a bias is an `add`.
+
+    `x` is [batch, channels, *space], and the result [batch, filters, *space]. Both inputs have one dtype, a float or an
+    integer. Each of the `groups` has its own neighbouring channels and filters. `strides`, `dilations`, `before` and
+    `after` have a number for each spatial axis, and the last two are the padding. An axis of the result has the size
+    `(size + before + after - (window - 1) * dilation - 1) // stride + 1`, which may be 0.
+    """
     facts = ("the weight {} does not fit {} in {} groups", weight.type, x.type, groups)
     require(weight.rank == x.rank > 2 and groups > 0, *facts)
     same_size(x.shape[1], weight.shape[1] * groups, *facts)
@@ -82,6 +88,9 @@ def transposed_convolution(
     """Each input element spreads a window over the output. `weight` is [channels, filters / groups, *window].
 
     `before` and `after` are cut off the full result, and a negative amount adds zeros.
+
+    `x` is [batch, channels, *space], and the result [batch, filters, *space], all of one float dtype. An axis of the
+    result has the size `(size - 1) * stride + (window - 1) * dilation + 1 - before - after`.
     """
     facts = ("the weight {} does not fit {} in {} groups", weight.type, x.type, groups)
     require(weight.rank == x.rank > 2 and groups > 0, *facts)
@@ -99,14 +108,24 @@ def transposed_convolution(
 
 @operator(Fusion.ANCHOR)
 def max_pool(x: Value, *, window: Steps, strides: Steps, dilations: Steps, before: Shape, after: Shape) -> ValueType:
-    """The greatest element of each window, or NaN. Padding holds the dtype's lowest value."""
+    """The greatest element of each window, or NaN. Padding holds the dtype's lowest value.
+
+    `x` is [batch, channels, *space], of floats or integers. `strides`, `dilations`, `before` and `after` have a number
+    for each spatial axis, and the last two are the padding. An axis of the result has the size `(size + before + after
+    - (window - 1) * dilation - 1) // stride + 1`, which may be 0.
+    """
     counts = window_counts(x, window, strides, dilations, before, after)
     return ValueType(common_dtype(x, among=dtypes.NUMBERS), (*x.shape[:2], *counts))
 
 
 @operator(Fusion.ANCHOR)
 def sum_pool(x: Value, *, window: Steps, strides: Steps, dilations: Steps, before: Shape, after: Shape) -> ValueType:
-    """The sum of each window, with zero padding. An average divides it by the count of elements that it wants."""
+    """The sum of each window, with zero padding. An average divides it by the count of elements that it wants.
+
+    `x` is [batch, channels, *space], of floats. `strides`, `dilations`, `before` and `after` have a number for each
+    spatial axis, and the last two are the padding. An axis of the result has the size `(size + before + after - (window
+    - 1) * dilation - 1) // stride + 1`, which may be 0.
+    """
     counts = window_counts(x, window, strides, dilations, before, after)
     return ValueType(common_dtype(x, among=dtypes.FLOATS), (*x.shape[:2], *counts))
 
