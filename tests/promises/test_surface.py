@@ -34,7 +34,8 @@ def test_commands_and_flags():
 def test_operators_export_what_their_families_define():
     families = [import_module(f"{operators.__name__}.{each.name}") for each in pkgutil.iter_modules(operators.__path__)]
     defined = {name for family in families for name in surface.defined_in(family) if not name.startswith("_")}
-    assert not (defined & vars(operators).keys()) - {*operators.__all__}
+    unlisted = (defined & vars(operators).keys()) - {*operators.__all__}
+    assert not unlisted, "add these to `__all__` in operators/__init__.py, or start their names with an underscore"
 
 
 @pytest.mark.parametrize(

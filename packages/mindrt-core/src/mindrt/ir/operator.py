@@ -61,7 +61,7 @@ class Operator:
     """Inference needs the values of its inputs, not only their shapes."""
     folds: bool = True
     """False keeps it whole on constant inputs, for backends that work on the compact form."""
-    factors: int = 0
+    factors: int = field(default=0, kw_only=True)
     """For a product, how many of its first inputs are multiplied and summed. An input after those is a mask."""
     decomposition: Decomposition | None = None
     """Builds the same result from other operators. It may return None for a node that it cannot express."""
@@ -121,4 +121,4 @@ def operator(
     factors: int = 0,
 ) -> Callable[[TypeRule], Operator]:
     """Define an operator by its type rule, whose signature also declares its inputs and attributes."""
-    return lambda rule: Operator(rule.__name__, rule, fusion, effects, random, reads_values, folds, factors)
+    return lambda rule: Operator(rule.__name__, rule, fusion, effects, random, reads_values, folds, factors=factors)
