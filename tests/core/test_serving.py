@@ -12,16 +12,17 @@ import sys
 import threading
 import weakref
 from concurrent import futures
+from functools import partial
 
 import numpy as np
 import pytest
 
 import mindrt
 from mindrt import operators as op
-from mindrt.actors.workers import WORKERS, Workers
+from mindrt.actors.workers import WORKERS, Clock, Workers
 from mindrt.backend import constant
 from mindrt.ir import defer
-from tests.core.probe import PATIENCE, Gate, Probe, chain, floats, graph_of, named, only
+from tests.core.probe import PATIENCE, Gate, Probe, chain, floats, graph_of, named, only, raiser
 from tests.smoke.tiny import tiny_feeds, tiny_model
 
 X = {"x": floats(1, 2)}
@@ -244,6 +245,41 @@ def test_a_worker_outlives_a_callback_that_exits(caplog):
         workers.add(type("Job", (), {"work": staticmethod(work)})())
     assert done.wait(PATIENCE)
     assert "SystemExit" in caplog.text
+
+
+def test_a_model_whose_runs_never_end_does_not_starve_others(held):
+    probe, gate = held
+    started = threading.Semaphore(0)
+    probe.on["upload", ""] = started.release
+    busy = probe.load(chain(1))
+    stuck = [busy.submit(X) for _ in range(3 * WORKERS._most)]
+    assert all(started.acquire(timeout=PATIENCE) for _ in range(WORKERS._most))
+
+    # Its share is half of the workers, so two of its runs can meet.
+    other = Probe()
+    other.on["launch", "0"] = partial(threading.Barrier(2).wait, PATIENCE)
+    model = other.load(chain(1))
+    for future in [model.submit(X) for _ in range(6)]:
+        assert only(future.result(PATIENCE)).tolist() == [-1, -2]
+    assert sum(future.running() for future in stuck) == WORKERS._most
+    gate.open()
+    assert not futures.wait(stuck, PATIENCE).not_done
+
+
+def test_where_no_thread_starts_run_works_and_submit_says_why(monkeypatch):
+    for module in (mindrt.submission, mindrt.actors.system):
+        monkeypatch.setattr(module, "WORKERS", Workers(4))
+        monkeypatch.setattr(module, "CLOCK", Clock())
+    mindrt.actors.system._WATCH.renew()
+    graph = graph_of(lambda x: [op.negative(x), op.add(x, x), op.multiply(x, x)], x=["n"])
+    model = Probe().load(graph, strategy="per-kernel", max_pending=1)
+    with monkeypatch.context() as no_threads:
+        no_threads.setattr(threading.Thread, "start", raiser(RuntimeError("can't start new thread")))
+        assert model.run(X, timeout=PATIENCE)["output_2"].tolist() == [1, 4]
+        for timeout in (None, PATIENCE):
+            with pytest.raises(mindrt.OverloadedError, match="needs a thread"):
+                model.submit(X, timeout=timeout)
+    assert model.submit(X, timeout=PATIENCE).result()["output_2"].tolist() == [1, 4]
 
 
 def test_a_timeout_too_large_for_a_float_is_none():

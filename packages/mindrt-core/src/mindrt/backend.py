@@ -22,6 +22,7 @@ from mindrt.device.recording import Arena, Recording, plan_arena
 from mindrt.device.table import KernelTable
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, InputError, UnsupportedError
+from mindrt.finalizers import finalize
 from mindrt.hooks.markers import hookimpl
 from mindrt.hooks.records import CustomOperator, FrontEnd, ImportContext, Pass, PassContext, Source
 from mindrt.ir import (
@@ -131,6 +132,7 @@ __all__ = [
     "dims",
     "dtypes",
     "extract",
+    "finalize",
     "hookimpl",
     "inline",
     "layout_of",

@@ -15,7 +15,7 @@ from mindrt.actors.factory import Program
 from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.device.tensor import DeviceTensor
-from mindrt.errors import InputError, MindrtError, ModelError, RunError
+from mindrt.errors import InputError, MindrtError, ModelError, OverloadedError, RunError
 from mindrt.feeds import detached, overridden_by, to_device, unknown_name
 from mindrt.hooks.devices import DeviceStatus, list_devices
 from mindrt.hooks.observer import Observer, check_observers
@@ -146,7 +146,7 @@ class Model:
             future.enqueue(partial(self._serve, request, context))
         except BaseException as error:
             future.fail(error)
-            if not isinstance(error, MindrtError):
+            if isinstance(error, OverloadedError) or not isinstance(error, MindrtError):
                 raise
         return future
 

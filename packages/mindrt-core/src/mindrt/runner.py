@@ -86,7 +86,11 @@ class Runner:
         except self._memory_errors as error:
             raise OutOfMemoryError(f"there is no room for the run's inputs or results: {error}") from error
         finally:
-            context.lease.close()
+            try:
+                context.lease.close()
+            except BaseException:
+                context.lease.close()  # Ctrl-C cut the first call short
+                raise
 
     def stats(self) -> Stats:
         counters = self.compiler.counters

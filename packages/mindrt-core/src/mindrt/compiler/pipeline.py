@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from mindrt import operators as op
 from mindrt.actors.actor import OpActor
@@ -40,7 +40,7 @@ class Compiler:
         self.counters = Counters()
         self._selector = Selector(self.device, self.host, self.folder)
         self._pass_context = PassContext(options, self.device, self.folder, self._selector.on_device)
-        self._bodies: WeakKeyDictionary[Graph, ActorSet] = WeakKeyDictionary()
+        self._bodies: dict[ref[Graph], ActorSet] = {}
 
     def compile(self, graph: Graph, *, consume: bool = False, outermost: bool = False) -> Program:
         """Under `consume` the graph is not used again: its large constants are emptied once they are not needed.
@@ -82,16 +82,18 @@ class Compiler:
         return linker.finish()
 
     def body(self, graph: Graph) -> ActorSet:
-        if graph not in self._bodies:
-            self._bodies[graph] = self.schedule(self.compile(graph))
-        return self._bodies[graph]
+        # A WeakKeyDictionary would run Python code when a graph goes, and a Ctrl-C that arrives in that is lost.
+        key = ref(graph, self._bodies.pop)
+        if key not in self._bodies:
+            self._bodies[key] = self.schedule(self.compile(graph))
+        return self._bodies[key]
 
     def unfused(self) -> Compiler:
         """A twin on the same devices that leaves every node a kernel of its own."""
         twin = copy(self)
         twin.options = replace(self.options, fuse=False)
         twin._pass_context = replace(self._pass_context, options=twin.options)
-        twin._bodies = WeakKeyDictionary()
+        twin._bodies = {}
         return twin
 
     @property

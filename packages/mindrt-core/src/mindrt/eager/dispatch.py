@@ -113,7 +113,11 @@ class _Call:
         try:
             results = drive(self._actors, context, inputs) if self._actors else self._launch(inputs, context)
         finally:
-            context.lease.close()
+            try:
+                context.lease.close()
+            except BaseException:
+                context.lease.close()  # Ctrl-C cut the first call short
+                raise
         return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, it.device) for it in results))
 
     def _launch(self, inputs: Sequence[DeviceTensor], context: OpContext) -> list[DeviceTensor]:

@@ -7,10 +7,9 @@ import functools
 import mmap
 import os
 import sys
-import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
-from mindrt.backend import DeviceError
+from mindrt.backend import DeviceError, finalize
 
 
 class NoExecutableMemory(DeviceError):
@@ -36,8 +35,7 @@ class CodePages:
 
     def __init__(self, size: int) -> None:
         self.address = _allocate(size)
-        # At exit, daemon threads may still be running the code.
-        weakref.finalize(self, _free, self.address, size).atexit = False
+        _free_with(self, self.address, size)
 
     @classmethod
     def holding(cls, code: bytes) -> CodePages:
@@ -65,7 +63,7 @@ def address_of(name: str) -> int:
 
 if sys.platform == "win32":
     _KERNEL = ctypes.WinDLL("kernel32", use_last_error=True)
-    _LIBRARIES = (ctypes.CDLL("ucrtbase"), _KERNEL, ctypes.WinDLL("ntdll"))
+    _LIBRARIES = (ctypes.CDLL("ucrtbase"), _KERNEL, ctypes.WinDLL("ntdll"), ctypes.pythonapi)
     _KERNEL.VirtualAlloc.restype = c_void_p
     _MEM_COMMIT_AND_RESERVE = 0x3000
     _MEM_RELEASE = 0x8000
@@ -78,8 +76,8 @@ if sys.platform == "win32":
             raise MemoryError(f"no room for {size} bytes of machine code")
         return int(address)
 
-    def _free(address: int, size: int) -> None:
-        _KERNEL.VirtualFree(c_void_p(address), c_size_t(0), _MEM_RELEASE)
+    def _free_with(owner: object, address: int, size: int) -> None:
+        finalize(owner, _KERNEL.VirtualFree, c_void_p(address), c_size_t(0), _MEM_RELEASE)
 
     def _make_executable(address: int, size: int) -> None:
         if not _KERNEL.VirtualProtect(c_void_p(address), c_size_t(size), _PAGE_EXECUTE_READ, ctypes.byref(c_int())):
@@ -105,8 +103,8 @@ else:
             raise MemoryError(f"no room for {size} bytes of machine code")
         return int(address)
 
-    def _free(address: int, size: int) -> None:
-        _C.munmap(c_void_p(address), c_size_t(size))
+    def _free_with(owner: object, address: int, size: int) -> None:
+        finalize(owner, _C.munmap, c_void_p(address), c_size_t(size))
 
     def _make_executable(address: int, size: int) -> None:
         if _C.mprotect(c_void_p(address), c_size_t(size), _RUNNABLE):
