@@ -11,7 +11,7 @@ from mindrt import operators as op
 from mindrt import ops
 from mindrt.backend import DEFAULT_LAYOUT, Sizes
 from mindrt.compiler.pipeline import Compiler
-from mindrt.eager import dispatch
+from mindrt.frontends.python import eager as dispatch
 from tests.core.probe import floats, graph_of
 
 

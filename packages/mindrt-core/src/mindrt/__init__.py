@@ -3,7 +3,6 @@
 from importlib import import_module as _import_module
 
 from mindrt import observers, ops
-from mindrt.eager.tensor import Tensor
 from mindrt.errors import (
     DeadlineExceeded,
     DeviceError,
@@ -15,9 +14,10 @@ from mindrt.errors import (
     RunError,
     UnsupportedError,
 )
-from mindrt.functions import jit, tensor
+from mindrt.frontends.python.functions import jit, tensor
 from mindrt.ir.signature import TensorType
 from mindrt.model import Model, devices, load
+from mindrt.serving.tensor import Tensor
 
 __version__ = "0.1.0"
 

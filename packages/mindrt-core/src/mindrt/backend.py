@@ -4,7 +4,6 @@ from mindrt import operators
 from mindrt.actors.actor import OpActor
 from mindrt.actors.context import Frame, KernelCallbacks, KernelEvent, OpContext
 from mindrt.actors.factory import ActorFactory, Part
-from mindrt.device import loops
 from mindrt.device.context import INTERFACE_VERSION, DeviceContext, DeviceFactory
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import (
@@ -16,8 +15,6 @@ from mindrt.device.kernel import (
     KernelError,
     Launch,
 )
-from mindrt.device.loops import FusionSupport, LoopNest
-from mindrt.device.lowering import loops_of, lower
 from mindrt.device.recording import Arena, Recording, plan_arena
 from mindrt.device.table import KernelTable
 from mindrt.device.tensor import DeviceTensor
@@ -65,6 +62,9 @@ from mindrt.ir import (
     verify,
 )
 from mindrt.ir.signature import Signature, TensorType
+from mindrt.loops import description as loops
+from mindrt.loops.description import FusionSupport, LoopNest
+from mindrt.loops.lowering import loops_of, lower
 from mindrt.options import Options
 
 __all__ = [

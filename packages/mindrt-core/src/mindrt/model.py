@@ -16,7 +16,6 @@ from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, MindrtError, ModelError, OverloadedError, RunError
-from mindrt.feeds import detached, overridden_by, to_device, unknown_name
 from mindrt.hooks.devices import DeviceStatus, list_devices
 from mindrt.hooks.observer import Observer, check_observers
 from mindrt.hooks.records import ImportContext, Source
@@ -24,8 +23,9 @@ from mindrt.hooks.registry import Registry
 from mindrt.ir import printable
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Result, Runner, Stats
-from mindrt.submission import Pending, Results, SubmittedRun
+from mindrt.serving.feeds import detached, overridden_by, to_device, unknown_name
+from mindrt.serving.runner import Result, Runner, Stats
+from mindrt.serving.submission import Pending, Results, SubmittedRun
 
 _MOST_VARIANTS = 4
 """Other builds of the whole graph that a Model keeps. Each holds weights of its own."""

@@ -83,7 +83,7 @@ def _take_turns(engines: Mapping[str, Engine], feeds: Feeds, seconds: float) -> 
 
 
 def _onnxruntime(job: Job) -> Engine | None:
-    from mindrt.frontends.onnx import hub
+    from mindrt.frontends import hub
 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:

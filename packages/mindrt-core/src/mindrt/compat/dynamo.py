@@ -14,7 +14,6 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from mindrt.caching import OnceCache
-from mindrt.eager.tensor import Tensor
 from mindrt.errors import InputError, ModelError, UnsupportedError
 from mindrt.frontends.torch import decompositions
 from mindrt.frontends.torch.freezing import BufferWatch, Weights, unchanging, weights_among
@@ -22,7 +21,8 @@ from mindrt.frontends.torch.tensors import torch_device
 from mindrt.frontends.torch.traced import TracedSource
 from mindrt.model import Model
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Stats
+from mindrt.serving.runner import Stats
+from mindrt.serving.tensor import Tensor
 
 __all__ = ["Record", "compile_graph", "record"]
 

@@ -17,7 +17,7 @@ from mindrt.ir import Array, DType, Layout, Narrowing, Node, ValueType, dtypes
 from mindrt.options import Options
 
 if TYPE_CHECKING:
-    from mindrt.device.loops import FusionSupport
+    from mindrt.loops.description import FusionSupport
 
 INTERFACE_VERSION = 1
 """A plugin states the version that it was written for in an attribute of this name."""

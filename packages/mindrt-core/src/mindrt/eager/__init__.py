@@ -1,1 +1,1 @@
-"""Tensors whose operators run at once, without actors."""
+"""Only what stored pickles name. Eager mode itself is in `frontends/python/`."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mindrt.ir import Graph, Value, ValueType, inline, operator
 
 if TYPE_CHECKING:
-    from mindrt.device.loops import LoopNest
+    from mindrt.loops.description import LoopNest
 
 
 @operator()

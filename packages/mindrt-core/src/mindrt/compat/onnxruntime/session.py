@@ -18,7 +18,6 @@ from mindrt.compat.onnxruntime.providers import CPU, ProviderOptions, Providers,
 from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
 from mindrt.compat.onnxruntime.values import OrtValue, type_name
 from mindrt.errors import InputError, MindrtError
-from mindrt.feeds import overridden_by
 from mindrt.frontends.onnx import open_source
 from mindrt.frontends.onnx.syntax import Description
 from mindrt.ir import Array
@@ -26,7 +25,8 @@ from mindrt.ir.signature import TensorType
 from mindrt.model import Model
 from mindrt.observers import Profiler
 from mindrt.options import Options
-from mindrt.runner import Result
+from mindrt.serving.feeds import overridden_by
+from mindrt.serving.runner import Result
 
 Item = TypeVar("Item")
 UserData = TypeVar("UserData")

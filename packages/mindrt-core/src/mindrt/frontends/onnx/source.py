@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from mindrt.errors import ModelError, UnsupportedError
-from mindrt.frontends.onnx import hub
+from mindrt.frontends import hub
 from mindrt.frontends.onnx.external import ExternalData, ExternalFiles, refuse_pointer
 from mindrt.frontends.onnx.interface import build_graph
 from mindrt.frontends.onnx.limits import TOO_DEEP

@@ -4,10 +4,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mindrt import operators as op
-from mindrt.eager.methods import Axes
+from mindrt.frontends.python.definition import ArrayFunction, array_function
+from mindrt.frontends.python.promotion import (
+    Operand,
+    axes_of,
+    axis_of,
+    converted,
+    dtype_of,
+    integers_of,
+    lifted,
+    promoted,
+)
 from mindrt.ir import Operator, Value, dims, dtypes, require
-from mindrt.ops.definition import ArrayFunction, array_function
-from mindrt.ops.promotion import Operand, axes_of, axis_of, converted, dtype_of, integers_of, lifted, promoted
+from mindrt.serving.methods import Axes
 
 __all__ = [
     "all", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumulative_prod", "cumulative_sum", "log_softmax",

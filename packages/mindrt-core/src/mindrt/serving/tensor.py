@@ -6,6 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -14,10 +15,10 @@ import numpy.typing as npt
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import DeviceArray
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.methods import ArrayMethods
 from mindrt.errors import InputError
 from mindrt.ir import Array, DType, dtypes
 from mindrt.ir.types import format_type
+from mindrt.serving.methods import ArrayMethods
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -134,9 +135,7 @@ class Tensor(ArrayMethods):
         return int(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        from mindrt.eager.dispatch import upload
-
-        return upload, (self.numpy(), self.device)
+        return import_module("mindrt.eager.dispatch").upload, (self.numpy(), self.device)
 
     def __repr__(self) -> str:
         elements = np.array2string(self.numpy(), separator=", ", prefix="tensor(")

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from mindrt import operators as op
+from mindrt.frontends.python.definition import ArrayFunction, array_function
+from mindrt.frontends.python.promotion import Operand, converted, dtype_of, lifted, promoted
 from mindrt.ir import Value, dtypes
-from mindrt.ops.definition import ArrayFunction, array_function
-from mindrt.ops.promotion import Operand, converted, dtype_of, lifted, promoted
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mindrt import operators as op
-from mindrt.device.loops import Anchor, LoopNest
 from mindrt.ir import Dim, Shape, View, dims
+from mindrt.loops.description import Anchor, LoopNest
 
 Run = tuple[Dim, int | None]
 """Neighbouring loops as one: its extent, and the loop whose strides it has. None stands for a loop that is made up."""

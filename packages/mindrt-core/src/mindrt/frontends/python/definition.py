@@ -10,13 +10,13 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from mindrt.eager.dispatch import CALLS, host_array, select_and_call, upload
-from mindrt.eager.tensor import Tensor, as_array
-from mindrt.eager.trees import Structure, flatten, rebuild, rebuild_call
 from mindrt.errors import InputError
-from mindrt.frontends.tracing import Traced, TracingError, Weak, is_tracing, user_origin
+from mindrt.frontends.python.eager import CALLS, host_array, select_and_call, upload
+from mindrt.frontends.python.promotion import lifted, number_as
+from mindrt.frontends.python.tracing import Traced, TracingError, Weak, is_tracing, user_origin
+from mindrt.frontends.python.trees import Structure, flatten, rebuild, rebuild_call
 from mindrt.ir import DType, Value, at, constant, defer
-from mindrt.ops.promotion import lifted, number_as
+from mindrt.serving.tensor import Tensor, as_array
 
 Definition: TypeAlias = Callable[..., object]
 ArrayFunction: TypeAlias = Callable[..., Tensor]

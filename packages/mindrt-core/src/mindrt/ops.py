@@ -6,14 +6,14 @@ nothing take `device`.
 
 from math import e, inf, nan, pi
 
+from mindrt.frontends.python import control, elementwise, indexing, reductions, shaping
+from mindrt.frontends.python.control import *
+from mindrt.frontends.python.elementwise import *
+from mindrt.frontends.python.indexing import *
+from mindrt.frontends.python.indexing import subscript as _subscript  # noqa: F401 (it is Tensor's `__getitem__`)
+from mindrt.frontends.python.reductions import *
+from mindrt.frontends.python.shaping import *
 from mindrt.ir import dtypes as _dtypes
-from mindrt.ops import control, elementwise, indexing, reductions, shaping
-from mindrt.ops.control import *
-from mindrt.ops.elementwise import *
-from mindrt.ops.indexing import *
-from mindrt.ops.indexing import subscript as _subscript  # noqa: F401 (it is Tensor's `__getitem__`)
-from mindrt.ops.reductions import *
-from mindrt.ops.shaping import *
 
 bool = _dtypes.BOOL
 int8, int16, int32, int64 = _dtypes.INT8, _dtypes.INT16, _dtypes.INT32, _dtypes.INT64

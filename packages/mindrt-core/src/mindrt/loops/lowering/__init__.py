@@ -9,12 +9,12 @@ from typing import cast
 
 from mindrt import operators as op
 from mindrt.device.kernel import Declined
-from mindrt.device.loops import FusionSupport, LoopNest
-from mindrt.device.lowering.axes import tidy
-from mindrt.device.lowering.coordinates import Unfit
-from mindrt.device.lowering.group import Group, Piece
-from mindrt.device.lowering.nest import Domain, write_nest
 from mindrt.ir import KernelInfo, Node, Value, View
+from mindrt.loops.description import FusionSupport, LoopNest
+from mindrt.loops.lowering.axes import tidy
+from mindrt.loops.lowering.coordinates import Unfit
+from mindrt.loops.lowering.group import Group, Piece
+from mindrt.loops.lowering.nest import Domain, write_nest
 
 
 def loops_of(node: Node, support: FusionSupport) -> tuple[LoopNest, ...] | Declined:

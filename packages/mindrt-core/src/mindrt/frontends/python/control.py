@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mindrt import operators as op
-from mindrt.eager.dispatch import upload
-from mindrt.eager.tensor import Tensor, as_array
-from mindrt.eager.trees import Structure, flatten, rebuild
 from mindrt.errors import InputError
-from mindrt.frontends.tracing import COMPUTED, Traced, TracingError, Weak, is_tracing, user_location, user_origin
+from mindrt.frontends.python.definition import DEFAULT_DEVICE, is_array, operand_of, value_of
+from mindrt.frontends.python.eager import upload
+from mindrt.frontends.python.promotion import Operand, converted, is_weak, joined, lifted
+from mindrt.frontends.python.tracing import COMPUTED, Traced, TracingError, Weak, is_tracing, user_location, user_origin
+from mindrt.frontends.python.trees import Structure, flatten, rebuild
 from mindrt.ir import Builder, Value, at, constant, defer, dtypes
 from mindrt.ir.scope import current
-from mindrt.ops.definition import DEFAULT_DEVICE, is_array, operand_of, value_of
-from mindrt.ops.promotion import Operand, converted, is_weak, joined, lifted
+from mindrt.serving.tensor import Tensor, as_array
 
 __all__ = ["cond", "python_call", "while_loop"]
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from mindrt import operators as op
-from mindrt.eager.tensor import Tensor
 from mindrt.errors import InputError
 from mindrt.ir import Array, Builder, Dim, DType, Expression, Origin, Value, dtypes
 from mindrt.ir.scope import ACTIVE, current
+from mindrt.serving.tensor import Tensor
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[2])
 
 
 class TracingError(InputError, TypeError):

@@ -18,10 +18,10 @@ from mindrt.compiler.pipeline import Compiler
 from mindrt.device.blame import blame, raise_blamed
 from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.tensor import Tensor
 from mindrt.errors import InputError, OutOfMemoryError
 from mindrt.hooks.observer import Observer
 from mindrt.ir import Array
+from mindrt.serving.tensor import Tensor
 
 Result: TypeAlias = Array | Tensor
 Start: TypeAlias = Callable[[], tuple[ActorSet, list[DeviceTensor]]]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mindrt import operators as op
-from mindrt.device.loops import FusionSupport, Window
-from mindrt.device.lowering.coordinates import Unfit
 from mindrt.errors import UnsupportedError
 from mindrt.ir import Builder, Dim, Fusion, Layout, Node, Value, View, decompose
+from mindrt.loops.description import FusionSupport, Window
+from mindrt.loops.lowering.coordinates import Unfit
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import numpy as np
 
 from mindrt.device.context import DeviceContext
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.tensor import Tensor, as_array, is_foreign
 from mindrt.errors import InputError
 from mindrt.ir import dtypes
 from mindrt.ir.signature import Signature, TensorType
+from mindrt.serving.tensor import Tensor, as_array, is_foreign
 
 _HOST = 1
 """DLPack's number for the CPU."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from mindrt.device.loops import Access
 from mindrt.ir import Dim, Node, Shape, View, dims
+from mindrt.loops.description import Access
 
 
 class Unfit(Exception):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt import operators as op
-from mindrt.device.loops import (
+from mindrt.ir import Dim, DType, Fusion, Node, Operator, Shape, Value, dims, dtypes
+from mindrt.loops.description import (
     Anchor,
     AnchorResult,
     CheckedIndex,
@@ -22,7 +23,7 @@ from mindrt.device.loops import (
     Step,
     Store,
 )
-from mindrt.device.lowering.coordinates import (
+from mindrt.loops.lowering.coordinates import (
     ZERO,
     Coordinates,
     Linear,
@@ -34,8 +35,7 @@ from mindrt.device.lowering.coordinates import (
     flatten,
     reshaped,
 )
-from mindrt.device.lowering.group import Group, Piece
-from mindrt.ir import Dim, DType, Fusion, Node, Operator, Shape, Value, dims, dtypes
+from mindrt.loops.lowering.group import Group, Piece
 
 _MOST_STEPS = 1024
 """A value that is read through many different views is computed once for each, which can multiply without end."""

@@ -20,21 +20,21 @@ from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.compiler.templates import input_for
 from mindrt.device.tensor import DeviceTensor
-from mindrt.eager.dispatch import host_array, upload
-from mindrt.eager.tensor import Tensor, as_array
-from mindrt.eager.trees import Container, Fixed, Structure, flatten, rebuild, rebuild_call
 from mindrt.errors import InputError
-from mindrt.feeds import to_device
-from mindrt.frontends.tracing import NeedsArguments, Traced, is_tracing
+from mindrt.frontends.python.control import is_result
+from mindrt.frontends.python.definition import DEFAULT_DEVICE, is_array, value_of
+from mindrt.frontends.python.eager import host_array, upload
+from mindrt.frontends.python.promotion import dtype_of
+from mindrt.frontends.python.tracing import NeedsArguments, Traced, is_tracing
+from mindrt.frontends.python.trees import Container, Fixed, Structure, flatten, rebuild, rebuild_call
 from mindrt.hooks.observer import Observer, check_observers
 from mindrt.hooks.registry import Registry
 from mindrt.ir import Builder, Demand, Graph, Value, dtypes, printable
 from mindrt.ir.signature import TensorType
-from mindrt.ops.control import is_result
-from mindrt.ops.definition import DEFAULT_DEVICE, is_array, value_of
-from mindrt.ops.promotion import dtype_of
 from mindrt.options import OptionKeywords, Options
-from mindrt.runner import Runner, Stats
+from mindrt.serving.feeds import to_device
+from mindrt.serving.runner import Runner, Stats
+from mindrt.serving.tensor import Tensor, as_array
 
 _MOST_SIGNATURES = 64
 """How many nestings and fixed arguments a traced function keeps graphs for."""

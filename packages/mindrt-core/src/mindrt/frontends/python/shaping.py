@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 
 from mindrt import operators as op
-from mindrt.eager.methods import Axes
-from mindrt.ir import Value, dims, dtypes, require
-from mindrt.ir.deferral import static
-from mindrt.ops.definition import ArrayFunction, array_function
-from mindrt.ops.promotion import (
+from mindrt.frontends.python.definition import ArrayFunction, array_function
+from mindrt.frontends.python.promotion import (
     Operand,
     axes_of,
     axis_of,
@@ -20,6 +17,9 @@ from mindrt.ops.promotion import (
     shape_of,
     size_of,
 )
+from mindrt.ir import Value, dims, dtypes, require
+from mindrt.ir.deferral import static
+from mindrt.serving.methods import Axes
 
 __all__ = [
     "arange", "asarray", "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "eye", "flip", "full",

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from mindrt import operators as op
+from mindrt.frontends.python.definition import array_function
+from mindrt.frontends.python.promotion import Operand, axis_of, converted, lifted, size_of
 from mindrt.ir import Dim, Expression, Value, ValueType, dims, dtypes, require
-from mindrt.ops.definition import array_function
-from mindrt.ops.promotion import Operand, axis_of, converted, lifted, size_of
 
 __all__ = ["nonzero", "take", "take_along_axis"]
 
