@@ -66,3 +66,21 @@ def test_transposed_keys():
 
 def test_16_bit_floats():
     check(lambda *inputs: op.attention(*inputs, scale=0.25), *operands("float16"), sizes=SIZES)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -3.0, False])
+def test_a_band_with_padding(hidden):
+    """The first sequence starts with padding, so some of its rows are wholly hidden."""
+
+    def sliding(query, key, value, inside, outside, starts, ends):
+        inside[:1, ..., :5] = hidden
+        own = np.arange(len(ends)).reshape(-1, 1) * 20
+        return query, key, value, inside, np.full_like(outside, hidden), own - 150, own + 1
+
+    dtype = "bool" if hidden is False else "float32"
+    types = *operands(heads=4), f"{dtype}[b, 1, 1, k]", f"{dtype}[k]", "int64[q, 1]", "int64[q, 1]"
+    check(lambda *inputs: op.banded_attention(*inputs, scale=0.25), *types, sizes=SIZES, adjust=sliding, examples=40)
+
+
+def test_no_heads():
+    check(lambda x: op.attention(x, x, x, scale=0.25), "float32[b, h, q, 4]", sizes={**SIZES, "h": (0, 1)}, examples=8)

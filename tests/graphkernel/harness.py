@@ -30,7 +30,7 @@ from tests.graphkernel.interpreter import fold, run_graph
 OPERATORS = {operator for operator in vars(op).values() if isinstance(operator, Operator)}
 SUPPORT = FusionSupport(
     operators={o for o in OPERATORS if o.fusion in (Fusion.ELEMENTWISE, Fusion.REDUCTION) and not o.decomposition},
-    anchors={op.matmul, op.attention, op.convolution},
+    anchors={op.matmul, op.attention, op.banded_attention, op.convolution},
 )
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0])
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mindrt import operators as op
 from mindrt.backend import Symbol, ValueType, constant, dtypes
-from tests.graphkernel.harness import assert_same, build, counts, draw, rewritten
+from tests.graphkernel.harness import AnyDevice, assert_same, build, counts, draw, rewritten
 from tests.graphkernel.interpreter import run_graph
 
 B, Q, PAST = Symbol("batch"), Symbol("queries"), Symbol("past")
@@ -229,3 +229,76 @@ def test_a_constant_triangle_is_causal(offset, found):
 )
 def test_a_near_miss_is_left_alone(attend):
     assert "attention" not in counts(rewritten(build(attend, (B, 2, Q, 3))))
+
+
+def distance():
+    return op.subtract(op.expand_dims(op.arange(PAST, Q), 1), op.arange(0, K))
+
+
+def inverted(shown):
+    """As older releases of transformers make a bias of the padding."""
+    hidden = op.subtract(1, op.cast(op.broadcast_to(shown, shape=(B, 1, Q, K)), dtypes.FLOAT32))
+    return op.where(op.cast(hidden, dtypes.BOOL), LOWEST, hidden)
+
+
+def cut_triangle():
+    return op.slice_axis(op.narrow(constant(np.tri(8, dtype=bool)), 0, PAST, Q), 1, 0, K)
+
+
+BANDS = {
+    "the lowest": lambda shown, own: additive(op.logical_and(causal(), shown), LOWEST),
+    "ten thousand": lambda shown, own: additive(op.logical_and(causal(), shown), -1e4),
+    "first row hidden": lambda shown, own: additive(causal(-1), LOWEST),
+    "two masks, summed": lambda shown, own: op.add(op.expand_dims(additive(causal(), LOWEST), 0, 1), inverted(shown)),
+    "one mask filled by another": lambda shown, own: op.where(
+        op.cast(inverted(shown), dtypes.BOOL), LOWEST, additive(causal(), LOWEST)
+    ),
+    "a constant triangle": lambda shown, own: op.add(additive(cut_triangle(), LOWEST), additive(shown, -1e4)),
+    "a sliding window": lambda shown, own: additive(
+        op.logical_and(op.logical_and(causal(), op.less(distance(), 2)), shown), LOWEST
+    ),
+    "outside a window": lambda shown, own: op.where(
+        op.logical_or(op.less(1, distance()), op.less(distance(), -1)), -2.0, additive(shown, LOWEST)
+    ),
+    "fed positions": lambda shown, own: additive(op.logical_and(op.less_equal(op.arange(0, K), own), shown), LOWEST),
+    "keys past fed positions": lambda shown, own: op.where(op.less(own, op.arange(0, K)), -3.0, additive(shown, -1.0)),
+    "a longer mask, cut": lambda shown, own: op.slice_axis(
+        additive(op.less(op.arange(0, K + 2), own), LOWEST), 3, 0, K
+    ),
+    "a shorter mask, padded": lambda shown, own: op.pad(
+        additive(op.less(op.arange(0, PAST), own), LOWEST), -1.0, before=(0, 0, 0, 0), after=(0, 0, 0, Q)
+    ),
+    "a comparison that may have one key": lambda shown, own: additive(op.less(op.arange(0, Q), own), -5.0),
+}
+
+
+def masked_by(mask):
+    def attend(query, key, value, shown, own, _):
+        return op.matmul(softmax(op.add(product(query, key), mask(shown, own))), value)
+
+    return build(
+        attend, *TYPES[:3], ValueType(dtypes.BOOL, (B, 1, 1, K)), ValueType(dtypes.INT64, (B, 1, Q, 1)), (PAST,)
+    )
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_a_mask_of_comparisons_and_rows_is_never_written_out(name):
+    graph = masked_by(BANDS[name])
+    result = rewritten(graph, AnyDevice())
+    assert counts(result)["banded_attention"] == 1
+    assert not [node for node in result.nodes if node.output.shape[-2:] == (Q, K)]
+    for seed, (queries, past) in enumerate([(1, 3), (3, 0), (0, 0), *[(3, 2)] * 4 * ("one key" not in name)]):
+        assert_same(graph, result, draw(graph, {B: 3, Q: queries, PAST: past}, seed))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda shown, own: op.add(additive(causal(), LOWEST), op.cast(own, dtypes.FLOAT32)),
+        lambda shown, own: op.add(additive(causal(), -1.0), additive(op.less(distance(), 2), -2.0)),
+        lambda shown, own: op.flip(additive(causal(), -1.0), 1),
+    ],
+    ids=["a term for each query", "three levels", "keys in another order"],
+)
+def test_a_mask_that_is_no_band_stays(mask):
+    only_attention(rewritten(masked_by(mask), AnyDevice()))

@@ -116,7 +116,19 @@ def attention(dtype, mask=None, size=24, **attributes):
     return build(lambda *inputs: op.attention(*inputs, scale=0.3, **attributes), *types)
 
 
+def banded(dtype, mask_dtype):
+    def attend(query, key, inside, outside):
+        own = op.expand_dims(op.iota(size=LENGTH), 1)
+        bounds = op.subtract(own, 3), op.add(own, 40)
+        return op.banded_attention(query, key, key, inside, outside, *bounds, scale=0.3, zero_masked_rows=True)
+
+    types = [ValueType(dtype, shape) for shape in ((BATCH, 4, LENGTH, 24), (BATCH, 2, PAST, 24))]
+    return build(attend, *types, ValueType(mask_dtype, (BATCH, 1, 1, PAST)), ValueType(mask_dtype, (PAST,)))
+
+
 ATTENTIONS = {
+    "banded": lambda dtype: banded(dtype, dtype),
+    "banded by bools": lambda dtype: banded(dtype, dtypes.BOOL),
     "plain": lambda dtype: attention(dtype),
     "padded": lambda dtype: attention(dtype, ValueType(dtype, (BATCH, 1, 1, PAST))),
     "causal": lambda dtype: attention(dtype, causal_offset=PAST - LENGTH),

@@ -157,5 +157,7 @@ def _gains_from_generation(node: Node) -> bool:
     """A lone node does where its sizes change: the generated kernel is elastic, and Torch's would not be."""
     if node.operator is op.fused:
         return True
-    lone = node.operator is op.attention or (bool(node.symbols) and node.operator is not op.reshape)
+    lone = node.operator in (op.attention, op.banded_attention) or (
+        bool(node.symbols) and node.operator is not op.reshape
+    )
     return lone and node.info is not None and node.operator is not op.sizes

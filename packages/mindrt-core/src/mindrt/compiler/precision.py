@@ -134,7 +134,7 @@ def _narrow(value: Value, half: DType) -> Value:
 
 def _narrow_mask(mask: Value, half: DType) -> Value:
     """Exporters hide a key with float32's lowest number. As -inf, it would make NaN of a row that is all hidden."""
-    if mask.dtype == dtypes.BOOL:
+    if mask.dtype not in dtypes.FLOATS:
         return mask
     within = op.clip(mask, -_largest(half), _largest(half))
     return op.cast(op.where(op.equal(op.absolute(mask), np.inf), mask, within), half)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from mindrt.ir import Dim, Fusion, Value, ValueType, dims, dtypes, operator, require
-from mindrt.operators.elementwise import add, cast, equal, less_equal, multiply, where, widened
+from mindrt.operators.elementwise import add, cast, equal, less, less_equal, logical_and, multiply, where, widened
 from mindrt.operators.movement import arange, broadcast_to, expand_dims, matrix_transpose, reshape, squeeze
 from mindrt.operators.normalisation import softmax
 from mindrt.operators.reductions import reduce_max
@@ -45,14 +45,44 @@ def attention(
     `causal_offset`, query `i` sees the keys up to `i + causal_offset` only. A row whose scores are all -inf gives NaN,
     as the formula does, or zeros under `zero_masked_rows`.
     """
+    return _attended(query, key, value, *([mask] if mask else []))
+
+
+@operator(Fusion.ANCHOR, factors=3)
+def banded_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    inside: Value,
+    outside: Value,
+    starts: Value,
+    ends: Value,
+    *,
+    scale: float,
+    causal_offset: Dim | None = None,
+    zero_masked_rows: bool = False,
+) -> ValueType:
+    """`attention` whose mask is `inside` for each query's keys from `starts` up to `ends`, and `outside` for the rest.
+
+    The bounds are int64 of any size and broadcast to [batch, heads, queries, 1]. The masks are of one dtype, and
+    usually have one row each. So a causal or sliding mask with padding takes no memory for each query and key.
+    """
+    common_dtype(inside, outside)
+    common_dtype(starts, ends, among={dtypes.INT64})
+    result = _attended(query, key, value, inside, outside)
+    for bounds in (starts, ends):
+        require_broadcasts_to(bounds.shape, (*result.shape[:3], 1))
+    return result
+
+
+def _attended(query: Value, key: Value, value: Value, *masks: Value) -> ValueType:
     facts = ("the query {}, key {} and value {} do not fit together", query.type, key.type, value.type)
     require(query.rank == key.rank == value.rank == 4, *facts)
     batch, heads, queries, size = query.shape
     for a, b in (*zip(key.shape[:3], value.shape[:3], strict=True), (batch, key.shape[0]), (size, key.shape[3])):
         same_size(a, b, *facts)
-    require(dims.less(0, key.shape[1]), *facts)
-    require(dims.equal(heads // key.shape[1] * key.shape[1], heads), *facts)
-    if mask is not None:
+    require(dims.equal(heads // dims.maximum(key.shape[1], 1) * key.shape[1], heads), *facts)
+    for mask in masks:
         common_dtype(mask, among={dtypes.BOOL, query.dtype})
         require_broadcasts_to(mask.shape, (batch, heads, queries, key.shape[2]))
     return ValueType(common_dtype(query, key, value, among=dtypes.FLOATS), (batch, heads, queries, value.shape[3]))
@@ -65,6 +95,12 @@ def repeat_heads(x: Value, heads: Dim) -> Value:
         return x
     repeated = broadcast_to(expand_dims(x, 2), shape=(batch, groups, heads // groups, length, size))
     return reshape(repeated, shape=(batch, heads, length, size))
+
+
+def banded_mask(keys: Dim, inside: Value, outside: Value, starts: Value, ends: Value) -> Value:
+    """The mask of `banded_attention`, written out."""
+    positions = arange(0, keys)
+    return where(logical_and(less_equal(starts, positions), less(positions, ends)), inside, outside)
 
 
 def mask_scores(scores: Value, mask: Value | None, causal_offset: Dim | None) -> Value:
@@ -96,3 +132,8 @@ def _(
     scores = mask_scores(multiply(matmul(widened(query), matrix_transpose(key)), scale), mask, causal_offset)
     weights = softmax_or_zeros(scores) if zero_masked_rows else softmax(scores, axes=(3,))
     return cast(matmul(weights, value), query.dtype)
+
+
+@banded_attention.decomposes
+def _(query: Value, key: Value, value: Value, *band: Value, **attributes: object) -> Value:
+    return attention(query, key, value, banded_mask(key.shape[2], *band), **attributes)

@@ -13,6 +13,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.integer_matmul: integers.RECIPE,
     op.block_matmul: few_bits.RECIPE,
     op.attention: thin_attention.RECIPE,
+    op.banded_attention: thin_attention.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
     op.suppress_overlaps: suppression.RECIPE,
     **dict.fromkeys(lines.OPERATORS, lines.RECIPE),

@@ -1,6 +1,7 @@
 """Recognises `softmax(query @ key.T * scale + mask) @ value`, whose scores then never reach memory.
 
 Scales on the operands, repeated heads and causal masks then become attributes, also of attention that arrived whole.
+A mask that is left with a row for each query becomes a band, if it can.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from itertools import permutations
 
 from mindrt.backend import Fusion, Node, Shape, Value, constant, dtypes
 from mindrt.backend import operators as op
+from mindrt_graphkernel.rewrites.bands import as_band
 from mindrt_graphkernel.rewrites.masks import separate_causal
 from mindrt_graphkernel.rewrites.matching import (
     DEEPEST,
@@ -229,7 +231,7 @@ def _without_repeated_heads(value: Value) -> Value:
     if not repeated or not source or source.rank != 5 or source.shape != op.with_size(repeated.shape, 2, 1):
         return value
     groups = source.shape[1]
-    fits = repeated.shape == (batch, groups, heads // groups, length, size)
+    fits = groups != 0 and repeated.shape == (batch, groups, heads // groups, length, size)
     return reshaped(source, (batch, groups, length, size)) if fits else value
 
 
@@ -257,7 +259,14 @@ def attention_operands(node: Node, scene: Scene) -> Value | None:
     attributes = {**node.attributes, "scale": node.attribute("scale", float) * query_scale * key_scale}
     if mask and attributes["causal_offset"] is None:
         mask, attributes["causal_offset"] = separate_causal(mask, query.shape[2], key.shape[2])
+    shape = scene.callback.output_shape(node)
+    if mask and _takes_bands(scene) and (band := as_band(mask, key.shape[2])):
+        return op.reshape(op.banded_attention(query, key, value, *band, **attributes), shape=shape)
     operands = (query, key, value, mask)[: 4 if mask else 3]
-    if operands == node.inputs:
-        return None
-    return op.reshape(op.attention(*operands, **attributes), shape=scene.callback.output_shape(node))
+    return None if operands == node.inputs else op.reshape(op.attention(*operands, **attributes), shape=shape)
+
+
+def _takes_bands(scene: Scene) -> bool:
+    """Any other device would only write the mask out again."""
+    device = scene.callback.context.device
+    return bool(device and device.fusion and op.banded_attention in device.fusion.anchors)

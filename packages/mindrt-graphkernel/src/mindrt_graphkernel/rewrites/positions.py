@@ -41,7 +41,7 @@ def slack_of(condition: Value, depth: int = DEEPEST) -> View | None:
 
 
 def _sum(first: Value, second: Value, sign: int, result: Value, depth: int) -> View | None:
-    left, right = _linear(first, depth), _linear(second, depth)
+    left, right = linear(first, depth), linear(second, depth)
     if left is None or right is None:
         return None
     left, right = left.broadcast_to(result.shape), right.broadcast_to(result.shape)
@@ -49,7 +49,7 @@ def _sum(first: Value, second: Value, sign: int, result: Value, depth: int) -> V
     return View(result.shape, strides, left.offset + sign * right.offset)
 
 
-def _linear(value: Value, depth: int) -> View | None:
+def linear(value: Value, depth: int = DEEPEST) -> View | None:
     """An int64 tensor as a linear function of position."""
     node, flat = value.producer, (0,) * value.rank
     if value.dtype != dtypes.INT64 or depth == 0:
@@ -61,7 +61,7 @@ def _linear(value: Value, depth: int) -> View | None:
     if node.operator is op.sizes:
         return View(value.shape, flat, node.dims("elements")[0]) if value.type.size == 1 else None
     if node.operator.fusion is Fusion.VIEW and node.operator.view_rule:
-        found = _linear(node.inputs[0], depth - 1)
+        found = linear(node.inputs[0], depth - 1)
         return found and node.operator.view_rule(found, **node.attributes)
     if node.operator in (op.add, op.subtract):
         return _sum(node.inputs[0], node.inputs[1], 1 if node.operator is op.add else -1, value, depth - 1)

@@ -54,7 +54,7 @@ def attention(
     causal_offset: int | None,
     zero_masked_rows: bool,
 ) -> Tensor:
-    if key.shape[2] == 0:
+    if 0 in key.shape[1:3]:
         return query.new_zeros((*query.shape[:3], value.shape[3]))
     result_dtype, dtype, group = query.dtype, working_dtype(query), query.shape[1] // key.shape[1]
     key, value = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))

@@ -78,10 +78,14 @@ def _print_scores(write: Writer, anchor: loops.Anchor) -> None:
     visible = ["column_mask[None, :]"]
     if isinstance(offset := attributes["causal_offset"], Dim):
         visible.append(f"(column[None, :] <= row[:, None] + {write.size(offset)})")
-    for mask in masks:
-        view = mask.view.broadcast_to((*query.view.shape[:3], keys))
-        given = _load(write, mask.input, view, "head", "row", "column")
-        if mask.dtype == dtypes.BOOL:
+    if masks:
+        full = (*query.view.shape[:3], keys)
+        given, *band = (_load(write, it.input, it.view.broadcast_to(full), "head", "row", "column") for it in masks)
+        if band:
+            outside, starts, ends = band
+            write.line(f"within = ({starts} <= column[None, :]) & (column[None, :] < {ends})")
+            given = f"tl.where(within, {given}, {outside})"
+        if masks[0].dtype == dtypes.BOOL:
             visible.append(given)
         else:
             write.line(f"scores += {given}.to(tl.float32)")

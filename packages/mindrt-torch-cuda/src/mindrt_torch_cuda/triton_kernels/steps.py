@@ -22,8 +22,8 @@ def fusion_support(programs: Programs) -> FusionSupport:
     return FusionSupport(
         operators=FORMS.keys() | REDUCTIONS.keys(),
         dtypes=programs.dtypes,
-        anchors={op.matmul, op.attention},
-        bare_anchors={op.attention},
+        anchors={op.matmul, op.attention, op.banded_attention},
+        bare_anchors={op.attention, op.banded_attention},
         bias_anchors={op.matmul},
         most_nests=16,
     )

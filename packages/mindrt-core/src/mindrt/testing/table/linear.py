@@ -44,7 +44,7 @@ def _attention(
     causal_offset: int | None,
     zero_masked_rows: bool,
 ) -> object:
-    key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    key, value = (x.repeat(query.shape[1] // max(x.shape[1], 1), axis=1) for x in (key, value))
     scores = np.einsum("bhqd,bhkd->bhqk", query, key) * scale
     if mask is not None:
         scores += np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask
@@ -52,6 +52,25 @@ def _attention(
         scores += np.where(np.tri(scores.shape[2], scores.shape[3], causal_offset), 0, -np.inf)
     weights = np.exp(log_softmax(scores, axes=(3,)))
     return (np.nan_to_num(weights) if zero_masked_rows else weights) @ value
+
+
+def _banded_attentions(draw: Draw) -> Iterator[Sample]:
+    operands = draw(2, 4, 5, 16), draw(2, 2, 19, 16), draw(2, 2, 19, 8)
+    usual = {"scale": 0.25, "causal_offset": None, "zero_masked_rows": True}
+    starts = np.array([[-(2**40)], [0], [3], [9], [19]], np.int64)
+    ends = np.array([7, 2**40], np.int64).reshape(2, 1, 1, 1)
+    yield sample(*operands, draw(2, 1, 1, 19), draw(19), starts, ends, **usual).fixed()
+    yield sample(*operands, Draw(BOOL)(4, 1, 19), np.array(False), starts, ends, **usual).fixed()
+    yield sample(*operands, draw(19), draw(), starts, ends, **{**usual, "causal_offset": 10}).fixed()
+
+
+def _banded_attention(*inputs: Array, scale: float, causal_offset: int | None, zero_masked_rows: bool) -> object:
+    query, key, value, inside, outside, starts, ends = inputs
+    positions = np.arange(key.shape[2])
+    mask = np.where((starts <= positions) & (positions < ends), inside, outside)
+    return _attention(
+        query, key, value, mask, scale=scale, causal_offset=causal_offset, zero_masked_rows=zero_masked_rows
+    )
 
 
 _LINE = op.Geometry(strides=(2,), dilations=(1,), before=(1,), after=(2,))
@@ -196,6 +215,7 @@ def _dynamic_quantisation(x: Array) -> tuple[object, ...]:
 CASES = (
     Case(op.matmul, FLOATS | {INT32, INT64}, _products, np.matmul),
     Case(op.attention, FLOATS, _attentions, _attention),
+    Case(op.banded_attention, FLOATS, _banded_attentions, _banded_attention),
     Case(op.convolution, FLOATS | {INT32}, _convolutions, _convolution),
     Case(op.transposed_convolution, FLOATS, _transposed_convolutions, _transposed_convolution),
     Case(

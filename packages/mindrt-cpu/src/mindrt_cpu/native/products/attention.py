@@ -10,7 +10,7 @@ The query heads that share a head of keys also share the lanes, so one token's s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -48,6 +48,20 @@ _HIDING = -1e30
 
 
 @dataclass(frozen=True)
+class Band:
+    """The rest of `banded_attention`'s mask, as views `[batch, heads, queries, keys]`."""
+
+    outside: View
+    starts: View
+    ends: View
+
+    def bounds(self, k: KernelCode, position: Sequence[Value], first: Value, count: Value) -> list[Value]:
+        """Where one query's band starts and ends, among the `count` keys from `first`."""
+        found = (view.at(k, *position).load() for view in (self.starts, self.ends))
+        return [(clamp(bound, first, first + count) - first).to(INT32) for bound in found]
+
+
+@dataclass(frozen=True)
 class Attention:
     """`attention` on views `[batch, heads, length, size]`. The mask's is `[batch, heads, queries, keys]`."""
 
@@ -62,6 +76,8 @@ class Attention:
     key: View
     value: View
     mask: View | None
+    band: Band | None
+    """If there is one, `mask` holds within it."""
     scale: float
     causal_offset: Dim | None
     zero_masked_rows: bool
@@ -70,7 +86,7 @@ class Attention:
     """Up to so many queries for each head of keys would leave most lanes empty, and are left to `ThinAttention`."""
 
     def group(self, k: KernelCode) -> Value:
-        return k.size(self.heads) // k.size(self.key_heads)
+        return k.size(self.heads) // maximum(k.size(self.key_heads), 1)
 
     def is_thin(self, k: KernelCode) -> Value:
         return k.size(self.queries) * self.group(k) <= self.most_thin_queries
@@ -98,8 +114,11 @@ class Attention:
             transposed_values = Rows(values.start, values.depth_stride, values.row_stride)
             with each_panel() as (lanes, panel, softmax):
                 count = clamp(self.visible_keys(k, lanes.query(lanes.count - 1)) - first, 0, most)
-                if self.mask:
-                    self._fetch_mask(k, self.mask, masks, lanes, first, most, is_first=lanes.first.equals(chunk.first))
+                is_first = lanes.first.equals(chunk.first)
+                if self.mask and self.band:
+                    self._fetch_band(k, self.mask, self.band, masks, lanes, first, most, is_first)
+                elif self.mask:
+                    self._fetch_mask(k, self.mask, masks, lanes, first, most, is_first)
                 with k.when(self._has_weight(k, masks, count, softmax.peak)):
                     multiply_panel(scores, keys, panel, count, self.size)
                     peak = self._finish_scores(k, scores, masks, lanes, first, count)
@@ -179,12 +198,43 @@ class Attention:
         with k.otherwise():
             lanes.gather(panel, mask, first, count)
 
+    def _fetch_band(
+        self,
+        k: KernelCode,
+        mask: View,
+        band: Band,
+        panel: Pointer,
+        lanes: _Lanes,
+        first: Value,
+        count: Value,
+        is_first: Value,
+    ) -> None:
+        """As `_fetch_mask`, choosing for each lane and key between the two masks."""
+        width = k.target.panel_width
+        inside, outside = (k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width) for _ in range(2))
+        self._fetch_mask(k, mask, inside, lanes, first, count, is_first)
+        self._fetch_mask(k, band.outside, outside, lanes, first, count, is_first)
+        starts, ends = (k.stack(INT32, width) for _ in range(2))
+        with k.loop(0, width) as lane:
+            present = minimum(lane, lanes.count - 1)
+            position = (lanes.batch, lanes.head(present), lanes.query(present))
+            starts[lane], ends[lane] = band.bounds(k, position, first, count)
+        start, end = starts.load(width), ends.load(width)
+        with k.loop(0, count) as key:
+            within = (start <= key.to(INT32)) & (end > key.to(INT32))
+            row = key * width
+            (panel + row).store(select(within, (inside + row).load(width), (outside + row).load(width)))
+
     def _has_weight(self, k: KernelCode, masks: Pointer, count: Value, peak: Value) -> Value:
-        """False for a block that is hidden from queries which have all seen a key, as much of a causal mask is."""
+        """False for a block that is hidden from all the queries, as much of a causal mask is.
+
+        A finite mask hides keys only from a query that has seen a better one.
+        """
         if self.mask is None:
             return count > 0
-        width, hidden = k.target.panel_width, 0 if self.mask.element == BOOL else _HIDING
-        matters, key = k.variable((~(peak > _HIDING / 2)).any()), k.variable(0)
+        width = k.target.panel_width
+        hidden = 0 if self.mask.element == BOOL else select(peak > _HIDING / 2, peak.like(_HIDING), -math.inf)
+        matters, key = k.variable(k.constant(False, BOOL)), k.variable(0)
         with k.loop_while(lambda: ~matters & (key < count)):
             matters.set((~((masks + key * width).load(width) <= hidden)).any())
             key += 1

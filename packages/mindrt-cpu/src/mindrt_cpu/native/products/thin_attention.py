@@ -10,6 +10,7 @@ from typing import cast
 from mindrt.backend import Dim, dims
 from mindrt_cpu.native.codegen import (
     FLOAT32,
+    INT32,
     Index,
     Pointer,
     Value,
@@ -18,7 +19,7 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
-from mindrt_cpu.native.products.attention import LARGEST_HEAD, Attention
+from mindrt_cpu.native.products.attention import LARGEST_HEAD, Attention, Band
 from mindrt_cpu.native.products.panels import copy_rows
 from mindrt_cpu.native.products.product import not_float32
 from mindrt_cpu.native.products.rowwise import multiply_row
@@ -74,10 +75,17 @@ class ThinAttention:
         """Scale and mask a block of scores in place, fill its last vector with -inf, and give the greatest."""
         it, lanes = self.whole, k.target.lanes
         peak = k.variable(k.constant(-math.inf, FLOAT32.times(lanes)))
+        if it.band:
+            start, end = it.band.bounds(k, position, first, count)
         with k.blocks(0, count, lanes) as (key, present):
             mask = None
             if it.mask:
                 mask = it.mask.at(k, *position, first + key).load(lanes, k.stride(it.mask.strides[3]), present)
+            if it.band and mask is not None:
+                view = it.band.outside
+                outside = view.at(k, *position, first + key).load(lanes, k.stride(view.strides[3]), present)
+                places = (k.lane_numbers(lanes) + key).to(INT32)
+                mask = select((places >= start) & (places < end), mask, outside)
             score = it.masked((scores + key).load(lanes), mask)
             score = select(first_lanes(present, lanes), score, -math.inf)
             (scores + key).store(score)
@@ -96,6 +104,7 @@ def _describe(site: Site) -> list[Description]:
     query, key, value, *masks = site.operands
     batch, heads, queries, size = query.shape
     keys, attributes = key.shape[2], site.attributes
+    views = [it.broadcast_to((batch, heads, queries, keys)).view for it in masks]
     attention = Attention(
         batch,
         heads,
@@ -107,7 +116,8 @@ def _describe(site: Site) -> list[Description]:
         query.view,
         key.view,
         value.view,
-        masks[0].broadcast_to((batch, heads, queries, keys)).view if masks else None,
+        views[0] if views else None,
+        Band(*views[1:]) if views[1:] else None,
         cast("float", attributes["scale"]),
         cast("Dim | None", attributes["causal_offset"]),
         bool(attributes["zero_masked_rows"]),
