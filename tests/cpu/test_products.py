@@ -141,6 +141,20 @@ def test_four_bytes_at_a_time(left, left_zeros, right, right_zeros, depth, tiles
     )
 
 
+@pytest.mark.parametrize("tiles", ["avx2", pytest.param("avx512", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("left", ["uint8", "int8"])
+@pytest.mark.parametrize("largest", [64, 65])
+def test_bytes_are_multiplied_in_pairs_only_if_those_cannot_saturate(largest, left, tiles):
+    matrix = weights("int8", 131, 37) >> 1
+    matrix[:, :2] = -64, largest
+    zeros = np.zeros((), left), np.int8(0)
+    _, native, plain = load_both(lambda x: op.integer_matmul(x, matrix, *zeros), f"{left}[m, 131]", tiles=tiles)
+    assert ("four bytes" in native.explain()) == (largest == 64)
+    x = weights(left, 15, 131)
+    x[0] = np.iinfo(left).max
+    compare(native, plain, [x])
+
+
 def test_bytes_go_in_pairs_if_the_dot_product_does_not_compile(monkeypatch, tmp_path):
     monkeypatch.setenv("MINDRT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(jit, "_loaded", type(jit._loaded)())

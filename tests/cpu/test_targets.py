@@ -19,8 +19,8 @@ INSTRUCTIONS = {
     "avx512-vnni": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm"),
     "avx2-vnni": (r"vfmadd\d+ps.*ymm", r"vpdpbusd.*ymm"),
     "neon-dot": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s"),
-    "avx512": (r"vfmadd\d+ps.*zmm", r"vpmaddwd.*zmm"),
-    "avx2": (r"vfmadd\d+ps.*ymm", r"vpmaddwd.*ymm"),
+    "avx512": (r"vfmadd\d+ps.*zmm", r"vpmaddwd.*zmm", r"vpmaddubsw.*zmm"),
+    "avx2": (r"vfmadd\d+ps.*ymm", r"vpmaddwd.*ymm", r"vpmaddubsw.*ymm"),
     "neon": (r"fmla\s+v\d+\.4s", r"smull|smlal"),
     "baseline": (r"mulps.*xmm", r"pmaddwd.*xmm"),
 }
@@ -34,6 +34,7 @@ def everything(x, heads, indices, small):
         op.matmul(x, op.matrix_transpose(x)),
         op.integer_matmul(small, np.ones((32, 40), np.int8), np.uint8(1), np.int8(0)),
         op.block_matmul(x, *blocks, bits=4),
+        op.rounded_block_matmul(x, *blocks, bits=4),
         op.attention(heads, heads, heads, scale=0.5, causal_offset=0),
         op.cast(op.softmax(op.sin(op.take(op.matrix_transpose(x), indices, axis=1)), axes=(1,)), dtypes.FLOAT16),
         op.matrix_transpose(x),
@@ -63,6 +64,7 @@ def test_kernels_compile_for(name, monkeypatch):
         kernels, "compile_program", lambda it, *rest: descriptions.append(it) or compile_program(it, *rest)
     )
     load_guarded(graph_of(everything, "float32[n, 32]", "float32[1, 2, n, 16]", "int64[m]", "uint8[n, 32]"), tiles=name)
+    load_guarded(graph_of(lambda x: op.matmul(x, HALF.astype(np.float32)), "float32[n, 32]"), name, precision="int8")
 
     def symbol_of(routine):
         if routine not in routines:

@@ -86,6 +86,16 @@ def test_block_products(bits, zeros):
     agree("MatMulNBits", inputs, domain=MICROSOFT, K=80, N=6, bits=bits, block_size=32, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_block_products_at_the_level_of_bytes(has_zeros):
+    """Both runtimes round each block of a row alike, or else neither does: these rows are bytes already."""
+    rows = np.random.default_rng(0).integers(-127, 128, (2, 5, 96)).astype(np.float32)
+    rows[..., ::32] = 127
+    zeros = [fixed(integers(np.uint8, 6, 2))] * has_zeros
+    inputs = [rows / 64, fixed(integers(np.uint8, 6, 3, 16)), scales(6, 3), *zeros]
+    agree("MatMulNBits", inputs, domain=MICROSOFT, K=96, N=6, block_size=32, accuracy_level=4, tolerance=1e-4)
+
+
 def test_block_products_in_shuffled_order():
     order = fixed(np.random.default_rng(0).permutation(64) // 32, np.int32)
     inputs = [normal(5, 64), fixed(integers(np.uint8, 6, 2, 16)), scales(6, 2), fixed(normal(6, 2)), order]

@@ -170,3 +170,12 @@ def _(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bit
     zero = constant(2 ** (bits - 1)) if zeros is None else expand_dims(zeros, 2)
     weights = dequantize(unpack_bits(packed, bits, block), expand_dims(scales, 2), zero)
     return matmul(a, matrix_transpose(narrow(reshape(weights, shape=(columns, blocks * block)), 1, 0, a.shape[-1])))
+
+
+@operator(Fusion.ANCHOR, folds=False)
+def rounded_block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> ValueType:
+    """`block_matmul`, for which a kernel may round each block of a row of `a` to int8, with a scale of its own."""
+    return block_matmul.type_rule(a, packed, scales, zeros, bits=bits)  # type: ignore[return-value]  # it has one result
+
+
+rounded_block_matmul.decomposes(block_matmul)

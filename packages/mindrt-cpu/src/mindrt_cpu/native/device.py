@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from mindrt.backend import (
     Declined,
+    DType,
     FusionSupport,
     InputError,
     Kernel,
     Layout,
     LoopNest,
+    Narrowing,
     Node,
     Options,
     Recording,
@@ -25,7 +27,7 @@ from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKerne
 from mindrt_cpu.native.layouts import Choice, choose_layouts
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.products.packing import Packer
-from mindrt_cpu.native.recipes import RECIPES
+from mindrt_cpu.native.recipes import NARROWED, RECIPES
 from mindrt_cpu.native.site import Frame, Site
 from mindrt_cpu.native.target import TARGETS, host_target
 
@@ -61,6 +63,14 @@ class NativeDevice(NumpyDevice):
     def declines(self, node: Node) -> Declined | None:
         # Most nodes will be fused before core wants their loops, so NumPy's answer is enough where it has one.
         return super().declines(node) if isinstance(self.plain_kernel(node), Declined) else None
+
+    def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
+        if recipe := NARROWED.get((node.operator, dtype)):
+            reason = recipe.unless(Site(Frame(node, self._packer, self.options)))
+            return Declined(reason) if reason else Narrowing.IN_KERNEL
+        if dtype == dtypes.INT8 and node.operator.factors:
+            return Declined(f"{self.name} has no int8 kernel for {node.operator.name}")
+        return super().narrowing(node, dtype)
 
     def kernel(self, node: Node) -> Kernel | Declined:
         plain = self.plain_kernel(node)

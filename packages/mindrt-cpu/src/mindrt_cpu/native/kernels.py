@@ -31,7 +31,7 @@ from mindrt_cpu.native.loops.nests import describe_loops
 from mindrt_cpu.native.loops.scatter import Scatter
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.program import Buffer, Description, Held, Program, Role, compile_program
-from mindrt_cpu.native.recipes import RECIPES
+from mindrt_cpu.native.recipes import RECIPES, recipe_for
 from mindrt_cpu.native.site import Frame, Site, densified
 from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault, machinery
 
@@ -108,7 +108,8 @@ class NativeKernel(_TapeKernel):
                 yield it, [replace(it.check, origins=frame.node.origins)] if isinstance(it, Scatter) else []
         for nest in self._nests:
             if nest.anchor:
-                yield from ((it, nest.steps) for it in RECIPES[nest.anchor.operator].describe(Site(frame, nest)))
+                site = Site(frame, nest)
+                yield from ((it, nest.steps) for it in recipe_for(site).describe(site))
             else:
                 yield describe_loops(frame.body(nest)), nest.steps
 

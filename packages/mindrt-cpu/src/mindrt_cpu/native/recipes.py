@@ -1,17 +1,18 @@
 """The operators that have native kernels of their own. All others are loop nests, or are left to NumPy."""
 
-from mindrt.backend import Operator
+from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import lines, scatter
-from mindrt_cpu.native.products import few_bits, floats, integers, thin_attention
-from mindrt_cpu.native.site import Recipe
+from mindrt_cpu.native.products import byte_blocks, few_bits, floats, integers, rotated, thin_attention
+from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import methods
 
 RECIPES: dict[Operator, Recipe] = {
     op.matmul: floats.RECIPE,
     op.integer_matmul: integers.RECIPE,
     op.block_matmul: few_bits.RECIPE,
+    op.rounded_block_matmul: byte_blocks.RECIPE,
     op.attention: thin_attention.RECIPE,
     op.banded_attention: thin_attention.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
@@ -20,3 +21,15 @@ RECIPES: dict[Operator, Recipe] = {
     **dict.fromkeys(methods.OPERATORS, methods.RECIPE),
     **dict.fromkeys((op.lstm, op.gru, op.rnn), recurrent.RECIPE),
 }
+
+NARROWED: dict[tuple[Operator, DType], Recipe] = {
+    (op.matmul, dtypes.INT8): rotated.RECIPE,
+    (op.block_matmul, dtypes.INT8): byte_blocks.RECIPE,
+}
+"""Kernels that read and write float32, but compute in the dtype of `precision`. An objection keeps a node float32."""
+
+
+def recipe_for(site: Site) -> Recipe:
+    if site.compute_dtype is None:
+        return RECIPES[site.operator]
+    return NARROWED.get((site.operator, site.compute_dtype), RECIPES[site.operator])

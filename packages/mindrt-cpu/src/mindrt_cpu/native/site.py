@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias, cast
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from mindrt_cpu.native.codegen import Type
 from mindrt_cpu.native.loops.steps import Body, Epilogue, element_of
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
+
+T = TypeVar("T")
 
 
 class Frame:
@@ -97,9 +99,13 @@ class Operand:
 
     def packed(self) -> View:
         """The matrices of an operand that `is_constant`, as panels."""
-        packer, source = self._frame.packer, self._frame.node.inputs[self._window.input].constant
+        return self.once("panels", self._frame.packer.view)
+
+    def once(self, what: str, make: Callable[[Array], T]) -> T:
+        """What `make` makes of an operand that `is_constant`. Layers that share the operand share that too."""
+        source = self._frame.node.inputs[self._window.input].constant
         assert source is not None
-        return packer.once(source, self._window.view, lambda: packer.view(self.constant()))
+        return self._frame.packer.once(source, (what, self._window.view), lambda: make(self.constant()))
 
 
 class Site:

@@ -10,7 +10,12 @@ from mindrt.loops.description import Anchor, LoopNest
 Run = tuple[Dim, int | None]
 """Neighbouring loops as one: its extent, and the loop whose strides it has. None stands for a loop that is made up."""
 
-_SIDES = {op.matmul: ((0,), (1,)), op.integer_matmul: ((0, 2), (1, 3)), op.block_matmul: ((0,), ())}
+_SIDES = {
+    op.matmul: ((0,), (1,)),
+    op.integer_matmul: ((0, 2), (1, 3)),
+    op.block_matmul: ((0,), ()),
+    op.rounded_block_matmul: ((0,), ()),
+}
 """For each product, the operands that have its rows, and those that have its columns and its batch."""
 
 

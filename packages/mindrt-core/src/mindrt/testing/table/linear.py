@@ -191,6 +191,16 @@ def _block_products(draw: Draw) -> Iterator[Sample]:
         yield sample(*operands, draw.of(draw.integers(0, 2**bits, 19, 2)), bits=bits).fixed(1, 2, 3)
 
 
+def _roundable_block_products(draw: Draw) -> Iterator[Sample]:
+    """Each block of a row is bytes already, so the result is the same whether or not a kernel rounds it."""
+    for bits in (2, 4, 8):
+        rows = draw.integers(-127, 128, 2, 5, 50)
+        rows[..., ::32] = 127
+        weights = _bytes(draw, UINT8, 19, 2, 4 * bits), draw.of(draw(19, 2) / 2 ** (bits + 2))
+        yield sample(draw.of(rows / 64), *weights, bits=bits).fixed(1, 2)
+        yield sample(draw.of(rows / 64), *weights, draw.of(draw.integers(0, 2**bits, 19, 2)), bits=bits).fixed(1, 2, 3)
+
+
 def _block_product(a: Array, packed: Array, scales: Array, zeros: Array | None = None, *, bits: int) -> object:
     digits = np.unpackbits(packed, axis=-1, bitorder="little").reshape(*scales.shape, -1, bits)
     centred = digits @ 2 ** np.arange(bits) - (2 ** (bits - 1) if zeros is None else zeros[..., None])
@@ -240,6 +250,7 @@ CASES = (
     ),
     Case(op.dequantize_bytes, {INT8, UINT8}, _scaled_bytes, lambda x, scale, zero: (x.astype(INT32) - zero) * scale),
     Case(op.block_matmul, FLOATS, _block_products, _block_product),
+    Case(op.rounded_block_matmul, FLOATS, _roundable_block_products, _block_product),
     Case(
         op.dynamic_quantize,
         {FLOAT32},

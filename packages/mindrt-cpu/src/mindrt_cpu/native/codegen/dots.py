@@ -1,9 +1,17 @@
-"""Dot products of the narrow integers that lie side by side in each 32-bit lane. None of them saturates."""
+"""Dot products of the narrow integers that lie side by side in each 32-bit lane.
+
+Without a dot product of bytes, x86 can still multiply them in pairs, whose sums saturate at 16 bits. Only the functions
+that say so use that, and their callers keep within PAIR_BOUND.
+"""
 
 from __future__ import annotations
 
-from mindrt_cpu.native.codegen.types import INT8, INT16, INT32, TYPES, UINT16, Kind
-from mindrt_cpu.native.codegen.values import Value
+from mindrt_cpu.native.codegen.types import INT8, INT16, INT32, TYPES, UINT8, UINT16, Kind, Type
+from mindrt_cpu.native.codegen.values import Value, clamp
+from mindrt_cpu.native.target import Target
+
+PAIR_BOUND = 128
+"""Two int8 whose sum is no larger give a sum of products with any two uint8 that fits 16 bits."""
 
 _BYTE_DOTS = {
     ("uint8", 16): ("+avx512vnni", "llvm.x86.avx512.vpdpbusd.512"),
@@ -11,6 +19,15 @@ _BYTE_DOTS = {
     ("int8", 4): ("+dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8"),
 }
 """The feature and the intrinsic, by the left operand's dtype and the number of lanes."""
+_BYTE_PAIRS = {16: ("+avx512bw", "llvm.x86.avx512.pmaddubs.w.512"), 8: ("+avx2", "llvm.x86.avx2.pmadd.ub.sw")}
+"""The feature and the intrinsic, by the number of 32-bit lanes."""
+
+
+def left_bytes(target: Target) -> Type | None:
+    """The bytes that the target multiplies with int8, in fours or in pairs. None if it does neither."""
+    if target.dot_dtype:
+        return TYPES[target.dot_dtype]
+    return UINT8 if target.lanes in _BYTE_PAIRS else None
 
 
 def dot_pairs(left: Value, right: Value) -> Value:
@@ -26,13 +43,35 @@ def add_byte_dots(total: Value, left: Value, right: Value) -> Value:
     A machine that lacks the instruction gets the same sums more slowly, so that tests can run all the code around it.
     """
     k, dtype = total.code, total.code.target.dot_dtype
-    assert dtype, "the target multiplies no bytes"
-    left, right = left.view(TYPES[dtype]), right.view(INT8)
-    feature, intrinsic = _BYTE_DOTS[dtype, total.type.lanes]
-    if feature in k.target.features:
-        return k.value(total.type, f"call {total.type} @{intrinsic}({total}, {left}, {right})")
+    left, right = left.view(TYPES[dtype or "uint8"]), right.view(INT8)
+    if dtype:
+        feature, intrinsic = _BYTE_DOTS[dtype, total.type.lanes]
+        if feature in k.target.features:
+            return k.value(total.type, f"call {total.type} @{intrinsic}({total}, {left}, {right})")
     even, odd = map(dot_pairs, _even_and_odd(left), _even_and_odd(right))
     return total + (even + odd)
+
+
+def add_bounded_byte_dots(total: Value, left: Value, right: Value) -> Value:
+    """`add_byte_dots` for any target that has `left_bytes`. Without a dot product, `right` keeps within PAIR_BOUND."""
+    if total.code.target.dot_dtype:
+        return add_byte_dots(total, left, right)
+    return add_neighbours(total, dot_byte_pairs(left, right))
+
+
+def dot_byte_pairs(left: Value, right: Value) -> Value:
+    """The sums of neighbouring products of uint8 with int8, as int16 that saturate. The emulation saturates too."""
+    k, left, right = left.code, left.view(UINT8), right.view(INT8)
+    result = INT16.times(left.type.lanes // 2)
+    feature, intrinsic = _BYTE_PAIRS[left.type.lanes // 4]
+    if feature in k.target.features:
+        return k.value(result, f"call {result} @{intrinsic}({left}, {right})")
+    return clamp(dot_pairs(left, right), *INT16.limits).to(INT16)
+
+
+def add_neighbours(total: Value, pairs: Value) -> Value:
+    """`total` plus each lane's two int16."""
+    return total + dot_pairs(pairs, pairs.like(1))
 
 
 def _even_and_odd(bytes: Value) -> tuple[Value, Value]:

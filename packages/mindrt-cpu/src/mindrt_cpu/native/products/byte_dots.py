@@ -1,6 +1,6 @@
-"""Products with constant bytes, on targets that sum four products of bytes in one instruction.
+"""Products with constant bytes, on targets that multiply bytes without widening them.
 
-The instruction takes whole bytes, so the zeros cannot be taken off first. With `weights = panels + shift`, where the
+The instructions take whole bytes, so the zeros cannot be taken off first. With `weights = panels + shift`, where the
 shift of each column is whatever makes it fit int8, they are taken off the sums instead:
 
     (x - zero) @ weights = x @ panels - zero * panels.sum(depth) + (x - zero).sum(depth) * shift
@@ -21,7 +21,6 @@ from mindrt_cpu.native.codegen import (
     INT8,
     INT32,
     INT64,
-    TYPES,
     Code,
     Pointer,
     Value,
@@ -30,7 +29,7 @@ from mindrt_cpu.native.codegen import (
     minimum,
     select,
 )
-from mindrt_cpu.native.codegen.dots import add_byte_dots
+from mindrt_cpu.native.codegen.dots import PAIR_BOUND, add_bounded_byte_dots, left_bytes
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.blocks import BLOCK_ROWS, Block, PackedPanels, multiply_block, split_product
@@ -38,6 +37,7 @@ from mindrt_cpu.native.products.product import PANELS_FOR_A_COPY, STAGED_PITCH, 
 from mindrt_cpu.native.products.tile import FOUR_BYTES, Rows
 from mindrt_cpu.native.program import Held, KernelCode, View
 from mindrt_cpu.native.site import Operand, Site
+from mindrt_cpu.native.target import Target
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ByteDotProduct:
 
     def bias(self, k: KernelCode) -> int:
         """What is added to the left operand's bytes to make them the instruction's."""
-        return int(TYPES[str(k.target.dot_dtype)].limits[0] - self.left.element.limits[0])
+        return int(least_left_byte(k.target) - self.left.element.limits[0])
 
     def zero(self, k: KernelCode, block: Block, row: Value) -> Value:
         return self.left_zeros.at(k, *block.batch, row).load().to(INT32)
@@ -121,11 +121,13 @@ class _Corrected:
         self.results.finish(row, column, sums, count)
 
 
-def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> ByteDotProduct:
-    """The product with the matrix `weights`, each of whose columns has lost its zero."""
+def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> ByteDotProduct | None:
+    """The product with the matrix `weights`, each of whose columns has lost its zero. None if it could saturate."""
     least, greatest = weights.min(0, initial=255), weights.max(0, initial=-255)
     shifts = np.minimum(least + 128, 0) + np.maximum(greatest - 127, 0)
     narrow = (weights - shifts).astype(np.int8)
+    if not site.target.dot_dtype and np.abs(pair_sums(narrow.astype(np.int16))).max(initial=0) > PAIR_BOUND:
+        return None
     panels = site.packer.as_panels(narrow, dtypes.INT8, paired=4)
     column_sums, held_shifts = (
         site.packer.as_panels(it[None], dtypes.INT32) for it in (narrow.sum(0, np.int32), shifts)
@@ -142,24 +144,35 @@ def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> 
     )
 
 
+def pair_sums(matrix: Array) -> Array:
+    """Each even row plus the next. A last row of its own cannot saturate."""
+    return np.asarray(matrix[:-1:2] + matrix[1::2])
+
+
+def least_left_byte(target: Target) -> int:
+    element = left_bytes(target)
+    assert element, "the target multiplies no bytes"
+    return int(element.limits[0])
+
+
 @dataclass(frozen=True)
 class _Trial:
     """`(total, left, right)`: the instruction alone, on one word of each."""
 
     def emit(self, k: Code) -> None:
         vectors = (it.to(INT32).broadcast(k.target.lanes) for it in k.parameters(3))
-        k.give(add_byte_dots(*vectors).lane(k.target.lanes - 1).to(INT64))
+        k.give(add_bounded_byte_dots(*vectors).lane(k.target.lanes - 1).to(INT64))
 
 
 def is_available(compiler: Compiler) -> bool:
     """Whether the target has the instruction, and it compiles and is exact. LLVM has changed its signature before."""
-    if compiler.target.dot_dtype is None:
+    if left_bytes(compiler.target) is None:
         return False
     try:
         function = compiler.routine(_Trial())
     except RuntimeError:
         return False
-    left = np.array([255, 254, 128, 1], np.uint8).view(compiler.target.dot_dtype)
-    right = np.array([-128, -127, 127, 3], np.int8)
+    left = np.array([255, 254, 128, 1], np.uint8).view(compiler.target.dot_dtype or np.uint8)
+    right = np.array([-128, -127, 127, 3] if compiler.target.dot_dtype else [-64, -64, 127, 1], np.int8)
     trial = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(function.address)
     return bool(trial(5, *(it.view(np.int32).item() for it in (left, right))) == 5 + left.astype(int) @ right)

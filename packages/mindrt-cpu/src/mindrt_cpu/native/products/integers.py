@@ -89,8 +89,9 @@ def _describe(site: Site) -> list[Description]:
     right: Right
     if matrices.is_constant and zeros.is_constant:
         weights = np.subtract(matrices.constant(), zeros.constant(), dtype=np.int16)
-        if all(size == 1 for size in weights.shape[:-2]) and byte_dots.is_available(site.packer.compiler):
-            return [byte_dots.describe(site, left, left_zeros, weights.reshape(weights.shape[-2:]))]
+        may_stay_bytes = all(size == 1 for size in weights.shape[:-2]) and byte_dots.is_available(site.packer.compiler)
+        if may_stay_bytes and (it := byte_dots.describe(site, left, left_zeros, weights.reshape(weights.shape[-2:]))):
+            return [it]
         right = Packed(site.packer.view(weights))
     else:
         right = _CentredColumns(matrices.view, zeros.view, depth)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _WORTH_A_KERNEL = 1 << 16
 """Elements. NumPy packs fewer in less time than it takes to find the kernel."""
 _CHUNK_COLUMNS = 256
 _BLOCK_DEPTH = 64
+T = TypeVar("T")
 
 
 class Packer:
@@ -39,16 +41,16 @@ class Packer:
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self.target = compiler.target
         self.compiler, self._threads = compiler, threads
-        self._made: dict[int, dict[Hashable, View]] = {}
+        self._made: dict[int, dict[Hashable, object]] = {}
         self._sources: dict[int, weakref.ref[Array]] = {}
         """Each forgets what was made of it when it goes, since its identity may then pass to another array."""
 
-    def once(self, source: Array, key: Hashable, make: Callable[[], View]) -> View:
+    def once(self, source: Array, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` makes of `source`, made only once, so that layers which share their weights go on doing so."""
         if id(source) not in self._made:
             self._sources[id(source)] = weakref.ref(source, partial(self._made.pop, id(source)))
         made = self._made.setdefault(id(source), {})
-        return made[key] if key in made else made.setdefault(key, make())
+        return cast("T", made[key] if key in made else made.setdefault(key, make()))
 
     def view(self, matrices: Array) -> View:
         """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
@@ -69,7 +71,7 @@ class Packer:
         if matrices.dtype == dtypes.FLOAT64:
             return self.as_panels(matrices, dtypes.FLOAT64)
         if matrices.size < _WORTH_A_KERNEL:
-            return self.as_panels(matrices, next(it for it in _candidates(matrices.dtype) if _holds(it, matrices)))
+            return self.as_panels(matrices, narrowest(matrices))
         sample = matrices.flat[:: matrices.size // _SAMPLE | 1]
         attempts = (self._pack_natively(matrices, it) for it in _candidates(matrices.dtype) if _holds(it, sample))
         return next(filter(None, attempts))
@@ -101,6 +103,11 @@ class Packer:
         except TapeFault:
             return None
         return held
+
+
+def narrowest(floats: Array) -> DType:
+    """The narrowest dtype that changes none of them."""
+    return next(dtype for dtype in _candidates(floats.dtype) if _holds(dtype, floats))
 
 
 def _candidates(dtype: DType) -> tuple[DType, ...]:

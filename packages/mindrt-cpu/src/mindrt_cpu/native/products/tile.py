@@ -4,8 +4,8 @@ A panel is `target.panel_width` columns of the right operand, laid out depth by 
 stream. The left operand is read where it lies, one broadcast element at a time, so it may have any strides.
 
 Integer products take two depths in a step: a left element is an int32 that holds two int16, and a panel has both depths
-of a column side by side. Their products are exact in 32 bits, so nothing saturates. Where the target has a dot product
-of bytes, the elements of both sides may instead be words of FOUR_BYTES.
+of a column side by side. Their products are exact in 32 bits, so nothing saturates. Where the target multiplies bytes,
+the elements of both sides may instead be words of FOUR_BYTES, which keep to the bounds of `add_bounded_byte_dots`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
-from mindrt_cpu.native.codegen.dots import add_byte_dots, dot_pairs
+from mindrt_cpu.native.codegen.dots import add_bounded_byte_dots, dot_pairs
 
 FOUR_BYTES = UINT32
 _UNROLLED = 4
@@ -97,7 +97,7 @@ def _add_products(total: Value, left: Value, right: Value) -> Value:
     if total.type.is_float:
         return multiply_add(left, right, total)
     if right.type.scalar == FOUR_BYTES:
-        return add_byte_dots(total, left, right)
+        return add_bounded_byte_dots(total, left, right)
     return total + dot_pairs(left.view(INT16), right)
 
 
@@ -138,7 +138,7 @@ def multiply_panel(
     sums.code.call(routine, sums, rows, depth, accumulate, *operands)
 
 
-def _next_tile_rows(remaining: Value, most: int) -> Value:
+def next_tile_rows(remaining: Value, most: int) -> Value:
     """The last two tiles share their rows evenly: a tile of very few would wait on the latency of its sums."""
     return select((remaining > most) & (remaining < 2 * most), (remaining + 1) >> 1, minimum(remaining, most))
 
@@ -157,7 +157,7 @@ class _MultiplyPanel:
         total_type, panel = sum_type(self.element), k.pointer(panel_address, self.element)
         done, ahead = k.variable(0), k.variable(ahead_address)
         with k.loop_while(lambda: done < rows):
-            height = _next_tile_rows(rows - done, _most_rows(k, self.element))
+            height = next_tile_rows(rows - done, _most_rows(k, self.element))
             left = k.pointer(left_address, total_type) + done * row_stride
             sums = k.pointer(sums_address, total_type) + done * k.target.panel_width
             for tile_rows in range(_most_rows(k, self.element), 0, -1):
@@ -179,7 +179,8 @@ class _MultiplyPanel:
         k = panel.code
         step_elements = k.target.panel_width * depths_per_step(self.element)
         # LLVM would reassociate the sums of unrolled steps in pairs, and run out of registers.
-        unrolled = _UNROLLED if depths_per_step(self.element) == 1 else 1
+        is_one_instruction = self.element.is_float or (self.element == FOUR_BYTES and k.target.dot_dtype)
+        unrolled = _UNROLLED if is_one_instruction else 1
         whole = depth & -unrolled
         # A low tile has too few sums to hide their latency, so a second one takes every other step.
         is_low = unrolled > 1 and 2 * len(rows) < _most_rows(k, self.element)

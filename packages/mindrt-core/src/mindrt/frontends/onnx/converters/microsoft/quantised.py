@@ -31,7 +31,7 @@ def block_matmul(
     bits: Literal[2, 4, 8] = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """`accuracy_level` permits rounding `a`, and mindrt makes no use of that."""
+    """`accuracy_level` permits rounding `a`. mindrt makes use only of level 4, which is int8."""
     require(block_size > 0 and block_size % 8 == 0, "the block size {} is no positive multiple of 8", block_size)
     op.require_exact_shape(a, (*a.shape[:-1], K), "the input")
     if packed.type.size == 0:
@@ -46,7 +46,8 @@ def block_matmul(
         scale, *zero = (op.take(each, op.slice_axis(block_of_row, 0, 0, K), axis=1) for each in parameters)
         weights = op.dequantize(numbers, scale, zero[0] if zero else constant(2 ** (bits - 1)))
         return total(op.dot(a, op.matrix_transpose(weights)), bias)
-    return total(op.dot(a, packed, lambda rows, _: op.block_matmul(rows, packed, *parameters, bits=bits)), bias)
+    product = op.rounded_block_matmul if accuracy_level == 4 else op.block_matmul
+    return total(op.dot(a, packed, lambda rows, _: product(rows, packed, *parameters, bits=bits)), bias)
 
 
 @converter("GatherBlockQuantized", domain=MICROSOFT)
