@@ -1,16 +1,18 @@
 """The code with which the pool's threads share the chunks of a kernel.
 
-A caller takes the pool for one kernel, or works alone if another caller has it, so nobody ever waits for the pool.
+A caller takes the pool for one kernel, or works alone while another caller has it, so nobody ever waits for the pool.
 Each thread has a seat with an equal run of the chunks. It works through its own, which keeps its reads sequential and
 its rows in its cache, and then takes from the other seats: a busy or sleeping worker holds up nothing.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mindrt_cpu.native import system_calls
-from mindrt_cpu.native.codegen import INT64, Code, Index, Pointer, Value
+from mindrt_cpu.native.codegen import BOOL, INT64, Code, Index, Pointer, Value, select
+from mindrt_cpu.native.status import should_stop
 from mindrt_cpu.native.system_calls import now
 from mindrt_cpu.runtime.pool import Job, Seat
 
@@ -30,46 +32,66 @@ def relax(k: Code, spins: Value) -> None:
         system_calls.offer_core(k)
 
 
+def wait_for(counter: Pointer, count: Value, now_and_then: Callable[[], object]) -> None:
+    """Spin until other threads have counted so far. The one that waits may be the only one that can hear Ctrl-C."""
+    k = counter.code
+    spins = k.variable(0)
+    with k.loop_while(lambda: counter.atomic_load() < count):
+        relax(k, spins)
+        spins += 1
+        with k.when((spins % _SPINS_BEFORE_YIELD).equals(0)):
+            now_and_then()
+
+
 def _run_chunks(k: Code, job: Pointer, own: Index, scratch: Value) -> None:
-    """Claim and run chunks until no seat has any."""
+    """Claim and run chunks until no seat has any. If the launch is to stop, claim the rest and run none of them."""
     finished = k.variable(0)
+    stopped = k.variable(k.constant(False, BOOL))
     seated = (job + Job.SEATED).atomic_load()
     with k.loop(0, seated) as turn:
         number = (turn + own) % seated
         counter = _seat(job, number) + Seat.REMAINING
         remaining = k.variable(counter.atomic_load())
         with k.loop_while(lambda: remaining > 0):
+            claimed = select(stopped, remaining, 1)
             # The job cannot end while a claimed chunk is unreported, so after a claim its words hold still.
-            with k.when(counter.atomic_replace(remaining, remaining - 1)):
-                chunk = job[Job.FIRST] + job[Job.COUNT] * (number + 1) // job[Job.SEATED] - remaining
-                k.call(job[Job.FUNCTION], job[Job.ARGUMENTS], chunk, job[Job.THREADS], scratch, job[Job.FAULT])
-                finished += 1
+            with k.when(counter.atomic_replace(remaining, remaining - claimed)):
+                finished += claimed
+                with k.when(~stopped):
+                    chunk = job[Job.FIRST] + job[Job.COUNT] * (number + 1) // job[Job.SEATED] - remaining
+                    k.call(job[Job.FUNCTION], job[Job.ARGUMENTS], chunk, job[Job.THREADS], scratch, job[Job.FAULT])
+                    stopped.set(should_stop(k, job[Job.FAULT], scratch))
             remaining.set(counter.atomic_load())
     (job + Job.FINISHED).atomic_add(finished)
 
 
 @dataclass(frozen=True)
 class Share:
-    """`(pool, function, arguments, first, count, threads, scratch, fault)`: run `count` chunks, with help if free."""
+    """`(pool, function, arguments, chunks, threads, scratch, status)`: run the chunks, with help once it is free."""
 
     def emit(self, k: Code) -> None:
-        pool, function, arguments, first, count, threads, scratch, fault = k.parameters(8)
+        pool, function, arguments, chunks, threads, scratch, status = k.parameters(7)
         job = k.pointer(pool, INT64)
-        with k.when(threads > 1), k.when((job + Job.TAKEN).atomic_replace(0, 1)):
-            job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.FAULT] = function, arguments, fault
-            job[Job.FIRST], job[Job.COUNT], job[Job.THREADS], job[Job.FINISHED] = first, count, threads, 0
-            (job + Job.SEATED).atomic_store(threads)
-            with k.loop(0, threads) as number:
-                self._offer(k, _seat(job, number), count * (number + 1) // threads - count * number // threads)
-            _run_chunks(k, job, 0, scratch)
-            spins = k.variable(0)
-            with k.loop_while(lambda: (job + Job.FINISHED).atomic_load() < count):
-                relax(k, spins)
-                spins += 1
-            (job + Job.TAKEN).atomic_store(0)
-            k.give()
-        with k.loop(first, first + count) as chunk:
-            k.call(function, arguments, chunk, threads, scratch, fault)
+        taken = job + Job.TAKEN
+        with k.loop(0, chunks) as first:
+            with k.when((threads > 1) & taken.atomic_load().equals(0)), k.when(taken.atomic_replace(0, 1)):
+                job[Job.FUNCTION] = function
+                job[Job.ARGUMENTS] = arguments
+                job[Job.FAULT] = status
+                job[Job.FIRST] = first
+                job[Job.COUNT] = count = chunks - first
+                job[Job.THREADS] = threads
+                job[Job.FINISHED] = 0
+                (job + Job.SEATED).atomic_store(threads)
+                with k.loop(0, threads) as number:
+                    self._offer(k, _seat(job, number), count * (number + 1) // threads - count * number // threads)
+                _run_chunks(k, job, 0, scratch)
+                wait_for(job + Job.FINISHED, count, now_and_then=lambda: should_stop(k, status, scratch))
+                taken.atomic_store(0)
+                k.give()
+            k.call(function, arguments, first, threads, scratch, status)
+            with k.when(should_stop(k, status, scratch)):
+                k.give()
 
     @staticmethod
     def _offer(k: Code, seat: Pointer, chunks: Value) -> None:

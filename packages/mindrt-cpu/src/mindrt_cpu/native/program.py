@@ -4,8 +4,9 @@ A kernel is described by a frozen dataclass with an `emit` method. Within its fi
 size, `Buffer` and `Held` array becomes one word of an argument block; all else is structure, and is compiled in.
 So a new shape compiles nothing, and kernels that differ only in their tensors share their code.
 
-Every kernel is the function `(arguments, chunk, threads, scratch, fault)`. Called for the chunk `PLANNING`, it returns
-how many chunks it has, which threads may then run in any order. A kernel with one chunk runs it at once instead.
+Every kernel is the function `(arguments, chunk, threads, scratch, status)`. Called for the chunk `PLANNING`, it returns
+how many chunks it has, which threads may then run in any order. A kernel with one chunk runs it at once instead. One
+that has several stages is planned and run once for each.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ import numpy as np
 from mindrt.backend import Array, Dim, Expression, Operator, Symbol
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
 from mindrt_cpu.native.jit import CompiledFunction, Compiler
+from mindrt_cpu.native.status import MOST_ARGUMENTS, SHARED_BYTES, Status, should_stop
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
 
 PLANNING = -1
-MOST_ARGUMENTS = 1024
 _PLAIN = (int, float, str, bytes, enum.Enum, Type, Operator, np.generic, np.dtype, type(None))
 T = TypeVar("T")
 
@@ -96,14 +97,6 @@ class View:
         return pointer
 
 
-class Fault(enum.IntEnum):
-    """The words of a fault record."""
-
-    SITE = 0
-    """Which of the kernel's checks failed, counted from 1."""
-    VALUE = 1
-
-
 class Description(Protocol):
     def emit(self, k: KernelCode, /) -> None: ...
 
@@ -113,12 +106,14 @@ class KernelCode(Code):
 
     def __init__(self, description: Description, target: Target, symbol_of: Callable[[Routine], str]) -> None:
         super().__init__(target, symbol_of)
-        block, self._chunk, threads, scratch, fault = self.parameters(5)
+        block, self._chunk, threads, scratch, status = self.parameters(5)
         self.threads = threads
         """How many threads will share the chunks."""
-        self._scratch, self._scratch_used = self.pointer(scratch, UINT8), 0
-        self._fault = self.pointer(fault, INT64)
-        words, description = self.pointer(block, INT64), _anonymous(description, {})
+        self._status = self.pointer(status, INT64)
+        self._scratch = _Region("scratch", self.pointer(scratch, UINT8), SCRATCH_BYTES)
+        self._shared = _Region("shared memory", (self._status + Status.SHARED).cast(UINT8), SHARED_BYTES)
+        words = self.pointer(block, INT64)
+        description = _anonymous(description, {})
         self._arguments = {argument: words[place] for place, argument in enumerate(_analyse(description)[1])}
         description.emit(self)
 
@@ -135,11 +130,21 @@ class KernelCode(Code):
 
     def scratch(self, element: Type, count: int) -> Pointer:
         """Room for `count` elements that belongs to this chunk. It starts on a cache line and holds leftovers."""
-        start = self._scratch_used
-        self._scratch_used += -(-count * element.itemsize // CACHE_LINE) * CACHE_LINE
-        if self._scratch_used > SCRATCH_BYTES:
-            raise MemoryError(f"a native kernel has {SCRATCH_BYTES} bytes of scratch, not {self._scratch_used}")
-        return (self._scratch + start).cast(element)
+        return self._scratch.take(element, count)
+
+    def shared(self, element: Type, count: int) -> Pointer:
+        """Like `scratch`, but the same for all chunks, and kept from one stage to the next."""
+        return self._shared.take(element, count)
+
+    @property
+    def stage(self) -> Value:
+        """Counted from 0. All the chunks of a stage have ended before the next is planned."""
+        return self._status[Status.STAGE]
+
+    def plan_stages(self, count: Index) -> None:
+        """Have so many stages, and not one. Call it before `split`. Each stage may give another number."""
+        with self.when(self._chunk.equals(PLANNING)):
+            self._status[Status.STAGES] = self.index(count)
 
     def split(self, *counts: Index) -> list[Value]:
         """Divide the work into a grid of chunks, and give this chunk's place in it. The last axis varies fastest.
@@ -154,9 +159,36 @@ class KernelCode(Code):
 
     def fail(self, site: int, value: Value) -> None:
         """Abandon this chunk and stop the tape, blaming `value` at check number `site`. The first fault is kept."""
-        with self.when((self._fault + Fault.SITE).atomic_replace(0, site + 1)):
-            self._fault[Fault.VALUE] = value
+        with self.when((self._status + Status.SITE).atomic_replace(0, site + 1)):
+            self._status[Status.VALUE] = value
         self.give()
+
+    def checkpoint(self) -> None:
+        """Abandon this chunk if the run is to stop. A chunk that can take over a few milliseconds needs some."""
+        with self.when(should_stop(self, self._status, self._scratch.start.address), likely=False):
+            self.give()
+
+    def checkpoint_every(self, period: int, done: Value, step: Index = 1) -> None:
+        """A checkpoint for a loop that has `done` so much in equal steps, once in each `period`: a power of two."""
+        with self.when((done >= period) & ((done & (period - 1)) < step), likely=False):
+            self.checkpoint()
+
+
+@dataclass(eq=False)
+class _Region:
+    """Memory of a fixed size, which is handed out while the code is written."""
+
+    name: str
+    start: Pointer
+    size: int
+    used: int = 0
+
+    def take(self, element: Type, count: int) -> Pointer:
+        offset = self.used
+        self.used += -(-count * element.itemsize // CACHE_LINE) * CACHE_LINE
+        if self.used > self.size:
+            raise MemoryError(f"a native kernel has {self.size} bytes of {self.name}, not {self.used}")
+        return (self.start + offset).cast(element)
 
 
 def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:

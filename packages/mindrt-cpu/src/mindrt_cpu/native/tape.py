@@ -14,27 +14,23 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from mindrt.backend import Array, Dim
-from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value, clamp, minimum
+from mindrt_cpu.native.codegen import INT64, Code, Pointer, Value
 from mindrt_cpu.native.jit import CompiledFunction, Compiler
 from mindrt_cpu.native.pool import Share, Work
 from mindrt_cpu.native.program import (
-    MOST_ARGUMENTS,
     PLANNING,
     Argument,
     Buffer,
-    Fault,
     Held,
     Passed,
     Program,
 )
-from mindrt_cpu.native.system_calls import now
-from mindrt_cpu.runtime.pool import SCRATCH_BYTES, process_pool
+from mindrt_cpu.native.status import LAUNCH_BYTES, Status, release_gil, should_stop, status_after, take_gil
+from mindrt_cpu.runtime.pool import process_pool
 from mindrt_cpu.runtime.system import Pages
 
-_TURN_NANOSECONDS = 20_000_000
-"""How often a walk returns to Python, where Ctrl-C, cancellation and deadlines are seen."""
-_FIRST_BATCH = 32
-"""Chunks for each thread before the first look at the clock. Most kernels have no more."""
+_CHECK_NANOSECONDS = 20_000_000
+"""How often a walk calls back into Python, where Ctrl-C, cancellation and deadlines are seen."""
 _NO_ARRAY = -1
 _DATA_WORD = object.__basicsize__ // 8
 """Where an ndarray keeps the address of its data. Every extension module compiles this in, so NumPy cannot move it."""
@@ -48,50 +44,55 @@ class _Frame(enum.IntEnum):
     POOL = 2
     THREADS = 3
     SCRATCH = 4
-    CURSOR = 5
-    """The word of the table at which the next kernel starts."""
-    CHUNK = 6
-    BATCH = 7
-    """How many chunks each thread gets between two looks at the clock."""
-    FAULT = 8
-    ARRAYS = FAULT + len(Fault)
+    """The address of `LAUNCH_BYTES`."""
+    CHECK = 5
+    CHECK_INTERVAL = 6
+    CURSOR = 7
+    """The word of the table at which the latest kernel starts."""
+    FAULT_VALUE = 8
+    ARRAYS = 9
 
 
 @dataclass(frozen=True)
 class _Walk:
-    """`(frame)`: go on from the frame's cursor. Returns 1 at the end, and 0 after a fault or when its turn is over.
+    """`(frame)`, called with the GIL held. Returns 0, or after a fault its site.
 
     For each kernel the table holds its function, its number of arguments, and three words for each. It ends with a 0.
     """
 
     def emit(self, k: Code) -> None:
         frame = k.pointer(k.parameters(1)[0], INT64)
-        threads, scratch, fault = frame[_Frame.THREADS], frame[_Frame.SCRATCH], frame + _Frame.FAULT
-        table, arguments = k.pointer(frame[_Frame.TABLE], INT64), k.stack(INT64, MOST_ARGUMENTS)
-        end_of_turn = now(k) + _TURN_NANOSECONDS
-        with k.loop_while(lambda: table[frame[_Frame.CURSOR]].differs(0)):
-            entry = table + frame[_Frame.CURSOR]
-            function, count = entry[0], entry[1]
-            with k.loop(0, count) as place:
-                arguments[place] = self._argument(k, entry + 2 + place * 3, frame)
-            chunks = k.call(function, arguments, PLANNING, threads, scratch, fault)
-            with k.loop_while(lambda: (frame[_Frame.CHUNK] < chunks) & fault[Fault.SITE].equals(0)):
-                first, batch, began = frame[_Frame.CHUNK], frame[_Frame.BATCH], now(k)
-                length = minimum(chunks - first, threads * batch)
-                k.call(Share(), frame[_Frame.POOL], function, arguments, first, length, threads, scratch, fault)
-                frame[_Frame.CHUNK] = first + length
-                with k.when((first + length < chunks) & fault[Fault.SITE].equals(0)):
-                    ended = now(k)
-                    frame[_Frame.BATCH] = clamp(batch * _TURN_NANOSECONDS // (ended - began + 1), 2, 8 * batch)
-                    with k.when(ended > end_of_turn):
-                        k.give(0)
-            with k.when(fault[Fault.SITE].differs(0)):
-                k.give(0)
-            frame[_Frame.CURSOR], frame[_Frame.CHUNK] = frame[_Frame.CURSOR] + 2 + count * 3, 0
-            frame[_Frame.BATCH] = _FIRST_BATCH
-            with k.when(now(k) > end_of_turn):
-                k.give(0)
-        k.give(1)
+        table = k.pointer(frame[_Frame.TABLE], INT64)
+        status = status_after(k, frame[_Frame.SCRATCH])
+        status[Status.SITE] = 0
+        status[Status.CHECK] = frame[_Frame.CHECK]
+        status[Status.CHECK_INTERVAL] = frame[_Frame.CHECK_INTERVAL]
+        release_gil(k, status)
+        cursor = k.variable(0)
+        with k.loop_while(lambda: table[cursor].differs(0) & status[Status.SITE].equals(0)):
+            frame[_Frame.CURSOR] = cursor
+            entry = table + cursor
+            with k.loop(0, entry[1]) as place:
+                status[place + Status.ARGUMENTS] = self._argument(k, entry + 2 + place * 3, frame)
+            self._run_kernel(k, entry[0], frame, status)
+            cursor += 2 + entry[1] * 3
+        take_gil(k, status)
+        frame[_Frame.FAULT_VALUE] = status[Status.VALUE]
+        k.give(status[Status.SITE])
+
+    @staticmethod
+    def _run_kernel(k: Code, function: Value, frame: Pointer, status: Pointer) -> None:
+        arguments = status + Status.ARGUMENTS
+        threads = frame[_Frame.THREADS]
+        scratch = frame[_Frame.SCRATCH]
+        status[Status.STAGE] = 0
+        status[Status.STAGES] = 1
+        with k.loop_while(lambda: (status[Status.STAGE] < status[Status.STAGES]) & status[Status.SITE].equals(0)):
+            chunks = k.call(function, arguments, PLANNING, threads, scratch, status)
+            with k.when(chunks > 0):
+                k.call(Share(), frame[_Frame.POOL], function, arguments, chunks, threads, scratch, status)
+            should_stop(k, status, scratch)
+            status[Status.STAGE] += 1
 
     @staticmethod
     def _argument(k: Code, terms: Pointer, frame: Pointer) -> Value:
@@ -160,23 +161,28 @@ class Tape:
         self.dims = tuple(places)
         """The sizes whose values `run` needs."""
         self._walker, self._work = (it.mapped for it in machinery(compiler))
-        self._walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._walker.address)
+        self._walk = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._walker.address)
 
     def run(self, sizes: array[int], arrays: Sequence[Array], threads: int, check: Callable[[], object]) -> None:
         """Run every kernel on `arrays`, which are dense. `check` is called now and then, and may raise to stop."""
         pool = process_pool()
-        table, threads = self._table.buffer_info()[0], pool.enlist(threads, self._work)
-        header = (table, sizes.buffer_info()[0], pool.address, threads, _caller.scratch.address, 0, 0, _FIRST_BATCH)
-        frame = array("q", [*header, 0, 0, *map(id, arrays)])
-        while not self._walk(frame.buffer_info()[0]):
-            if site := frame[_Frame.FAULT + Fault.SITE]:
-                raise TapeFault(self._starts.index(frame[_Frame.CURSOR]), site - 1, frame[_Frame.FAULT + Fault.VALUE])
-            check()
+        threads = pool.enlist(threads, self._work)
+        # `check` may run a signal handler that launches another tape, so this one keeps its pages to itself.
+        spare = _caller.spare_pages
+        pages = spare.pop() if spare else Pages(LAUNCH_BYTES)
+        header = (self._table.buffer_info()[0], sizes.buffer_info()[0], pool.address, threads, pages.address)
+        frame = array("q", [*header, id(check), _CHECK_NANOSECONDS, 0, 0, *map(id, arrays)])
+        try:
+            site = self._walk(frame.buffer_info()[0])
+        finally:
+            spare.append(pages)
+        if site:
+            raise TapeFault(self._starts.index(frame[_Frame.CURSOR]), site - 1, frame[_Frame.FAULT_VALUE])
 
 
 class _Caller(threading.local):
     def __init__(self) -> None:
-        self.scratch = Pages(SCRATCH_BYTES)
+        self.spare_pages: list[Pages] = []
 
 
 _caller = _Caller()
