@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import mindrt
 from mindrt import operators as op
@@ -71,6 +70,7 @@ def test_a_tensor_never_changes():
 
 
 def test_a_tensor_meets_other_libraries():
+    torch = pytest.importorskip("torch")
     x = mindrt.tensor(torch.tensor([[1.0, 2.0]]))
     assert (x.shape, x.dtype, x.ndim, x.size, len(x), x.device) == ((1, 2), np.float32, 2, 2, 1, "cpu")
     assert np.shares_memory(np.from_dlpack(x), torch.from_dlpack(x).numpy())
@@ -82,6 +82,7 @@ def test_a_tensor_meets_other_libraries():
 
 
 def test_devices_are_never_mixed_or_guessed():
+    pytest.importorskip("torch")
     x, y = mindrt.tensor([1.0]), mindrt.tensor([1.0], device="torch-cpu")
     assert ((y + 1).device, ops.zeros(1, device="torch-cpu").device) == ("torch-cpu", "torch-cpu")
     with pytest.raises(mindrt.InputError, match="on 'cpu' and 'torch-cpu'"):
@@ -122,6 +123,7 @@ def test_a_long_list_is_data_and_no_part_of_a_key(selections):
 
 @pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
 def test_a_write_through_dlpack_changes_no_later_result(device):
+    torch = pytest.importorskip("torch")
     for _ in range(3):
         for make in (lambda: ops.zeros(2, device=device), lambda: ops.asarray([0.0, 0.0], device=device)):
             shared = torch.from_dlpack(make())
@@ -130,6 +132,7 @@ def test_a_write_through_dlpack_changes_no_later_result(device):
 
 
 def test_the_device_reads_what_numpy_cannot():
+    torch = pytest.importorskip("torch")
     x = mindrt.tensor(torch.tensor([1.5], dtype=torch.bfloat16), device="torch-cpu")
     assert (x.dtype, (x + torch.ones(1, requires_grad=True)).tolist()) == (ops.bfloat16, [2.5])
 

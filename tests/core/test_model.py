@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import mindrt
 from tests.core.probe import graph_of, only
@@ -38,7 +37,6 @@ BAD_FEEDS = [
     ({**FEEDS, "ids": [[2**63] * 3] * 2}, "input 'ids'.*do not all fit int64"),
     ({**FEEDS, "ids": "text"}, "input 'ids'.*str"),
     ({**FEEDS, "ids": None}, "input 'ids'.*NoneType"),
-    ({**FEEDS, "scale": torch.ones(2, 3, 1, requires_grad=True)}, "input 'scale'.*detach"),
 ]
 
 
@@ -62,7 +60,7 @@ FORMS = {
     "read-only": lambda array: np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape),
     "big-endian": lambda array: array.astype(array.dtype.newbyteorder(">")),
     "unaligned": unaligned,
-    "torch": torch.from_numpy,
+    "torch": lambda array: pytest.importorskip("torch").from_numpy(array),
     "tensor": mindrt.tensor,
 }
 

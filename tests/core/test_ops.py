@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 
 import mindrt
 from mindrt import ops
@@ -30,7 +29,7 @@ def check(way, function, *arrays):
         np.testing.assert_allclose(result.numpy(), right, rtol=2e-5, atol=1e-6, strict=True)
 
 
-NOT_IN_NUMPY = {"erf": torch.erf, "gelu": torch.nn.functional.gelu, "relu": torch.relu, "sigmoid": torch.sigmoid}
+NOT_IN_NUMPY = ["erf", "gelu", "relu", "sigmoid"]
 UFUNCS = [name for name in elementwise.__all__ if isinstance(getattr(np, name, None), np.ufunc)]
 
 
@@ -50,10 +49,12 @@ def test_elementwise(way, name):
 
 @pytest.mark.parametrize("name", NOT_IN_NUMPY)
 def test_activations(name):
-    np.testing.assert_allclose(getattr(ops, name)(X), NOT_IN_NUMPY[name](torch.from_numpy(X)), atol=1e-6)
+    torch = pytest.importorskip("torch")
+    np.testing.assert_allclose(getattr(ops, name)(X), getattr(torch.ops.aten, name)(torch.from_numpy(X)), atol=1e-6)
 
 
 def test_softmax():
+    torch = pytest.importorskip("torch")
     for name in ("softmax", "log_softmax"):
         np.testing.assert_allclose(
             getattr(ops, name)(X, axis=1), getattr(torch, name)(torch.from_numpy(X), 1), atol=1e-6

@@ -100,6 +100,8 @@ class TorchDevice(DeviceContext):
             foreign = from_dlpack(foreign)
         if foreign.dtype not in NUMPY_DTYPES or foreign.layout != torch.strided or foreign.is_meta:
             return None
+        if foreign.is_nested or type(foreign).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return None  # such as a masked tensor, whose values are not those in its memory
         return self.queue.receive(foreign.detach().resolve_neg())
 
     def begin(self, control: RunControl) -> None:

@@ -8,9 +8,10 @@ import numpy as np
 from mindrt.actors.actor import OpActor, bind_sizes
 from mindrt.actors.context import Frame, Slots
 from mindrt.device.context import DeviceContext
+from mindrt.device.foreign import as_array
 from mindrt.device.tensor import DeviceTensor
-from mindrt.errors import RunError
-from mindrt.ir import Array, Node, Sizes, ValueType, dtypes
+from mindrt.errors import InputError, RunError
+from mindrt.ir import Array, Node, Sizes, ValueType
 
 
 class NodeActor(OpActor):
@@ -91,14 +92,9 @@ class PythonCallActor(NodeActor):
 
     def _as_array(self, result: object) -> Array:
         try:
-            array = np.array(result, order="C")
-        except ValueError as error:
-            raise RunError(f"{self.name}: what the function returned is not a tensor: {error}") from error
-        if array.dtype not in dtypes.ALL:
-            raise RunError(
-                f"{self.name}: the function returned {type(result).__name__} of {array.dtype}, not a tensor."
-            )
-        return array
+            return np.array(as_array(result), order="C")
+        except InputError as error:
+            raise RunError(f"{self.name}: what the function returned is not a tensor: {error}") from error.__cause__
 
     def _require_declared_types(self, frame: Frame, tensors: list[DeviceTensor]) -> None:
         for value, tensor in zip(self.outputs, tensors, strict=True):

@@ -9,9 +9,9 @@ from tokenize import TokenError
 
 import numpy as np
 
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError
 from mindrt.ir import Array, DType, dtypes
-from mindrt.serving.tensor import as_array
 
 
 def read_file(path: Path) -> object:

@@ -12,11 +12,11 @@ import numpy as np
 
 from mindrt.cli.files import from_json, parse_json, read_file
 from mindrt.cli.terminal import note
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError
 from mindrt.ir import Array, dtypes
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.serving.feeds import unknown_name
-from mindrt.serving.tensor import as_array
 
 MOST_GENERATED_ELEMENTS = 2**28
 

@@ -8,14 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from mindrt.device.context import DeviceContext
+from mindrt.device.foreign import as_array, is_on_accelerator
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError
 from mindrt.ir import dtypes
 from mindrt.ir.signature import Signature, TensorType
-from mindrt.serving.tensor import Tensor, as_array, is_foreign
-
-_HOST = 1
-"""DLPack's number for the CPU."""
+from mindrt.serving.tensor import Tensor, is_foreign
 
 
 def overridden_by(feeds: Mapping[str, object], signature: Signature) -> frozenset[str]:
@@ -39,7 +37,7 @@ def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> st
 
 def detached(name: str, feed: object) -> object:
     """A feed that the caller can no longer change, unless it lies on another device than the host."""
-    if isinstance(feed, Tensor | int | float) or _device_kind(feed) != _HOST:
+    if isinstance(feed, Tensor | int | float) or is_on_accelerator(feed):
         return feed
     if isinstance(feed, list | tuple):
         return [detached(name, part) for part in feed]
@@ -47,10 +45,6 @@ def detached(name: str, feed: object) -> object:
         return as_array(feed).copy()
     except InputError as error:
         raise _naming(name, error) from error.__cause__
-
-
-def _device_kind(feed: object) -> int:
-    return feed.__dlpack_device__()[0] if hasattr(feed, "__dlpack_device__") else _HOST
 
 
 def _naming(name: str, error: InputError) -> InputError:
@@ -65,7 +59,7 @@ def to_device(
     `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
     """
     wanted = declared.dtype
-    if wanted is not None and type(feed) is np.ndarray and feed.dtype is wanted:
+    if wanted is not None and type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL:
         return DeviceTensor(device.upload(feed), wanted, feed.shape, device)
     try:
         tensor = _convert(feed, declared, device, main)

@@ -149,25 +149,3 @@ class Foreign(Protocol):
 def is_foreign(data: object) -> TypeGuard[Foreign]:
     """Whether it is another library's DLPack object."""
     return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor)
-
-
-def as_array(data: object, dtype: DType | None = None) -> Array:
-    """Whatever is like an array, on the host, perhaps in shared memory.
-
-    `dtype` is for lists and scalars, which have none of their own: a value that it cannot hold is refused.
-    """
-    try:
-        array = np.from_dlpack(data) if is_foreign(data) else np.asarray(data)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"this {type(data).__name__} cannot be read as an array on the host: {error}") from error
-    array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-    if array.dtype not in dtypes.ALL:
-        raise InputError(f"this {type(data).__name__} holds {array.dtype}, and not numbers or bools that mindrt has.")
-    if dtype is None or dtype == array.dtype:
-        return array
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-    exact = dtype in dtypes.FLOATS or (array.dtype not in dtypes.FLOATS and np.array_equal(converted, array))
-    if array.size and not exact:
-        raise InputError(f"these {array.dtype} values do not all fit {dtype}.")
-    return converted

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from onnx import TensorProto
 
 import mindrt
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError, UnsupportedError
 from mindrt.frontends.onnx.element_types import DTYPES, dtype_of
 from mindrt.ir import Array, DType
@@ -55,7 +56,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Array, /) -> OrtValue:
-        return cls(np.from_dlpack(data))
+        return cls(as_array(data))
 
     @classmethod
     def _at(cls, address: int, shape: Sequence[int], element_type: ElementType, device_type: str) -> OrtValue:
@@ -98,7 +99,7 @@ class OrtValue:
                 f"cannot write {source.dtype}{list(source.shape)} into a value of {self._data.dtype}{self.shape()}."
             )
         if isinstance(self._data, np.ndarray):
-            self._data[...] = source
+            self._data[...] = as_array(source)
         else:  # Tensors are immutable, so this value takes a new one.
             self._data = mindrt.tensor(source, device=self._data.device)
 

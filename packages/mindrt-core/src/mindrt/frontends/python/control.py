@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mindrt import operators as op
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError
 from mindrt.frontends.python.definition import DEFAULT_DEVICE, is_array, operand_of, value_of
 from mindrt.frontends.python.eager import upload
@@ -13,7 +14,7 @@ from mindrt.frontends.python.tracing import COMPUTED, Traced, TracingError, Weak
 from mindrt.frontends.python.trees import Structure, flatten, rebuild
 from mindrt.ir import Builder, Value, at, constant, defer, dtypes
 from mindrt.ir.scope import current
-from mindrt.serving.tensor import Tensor, as_array
+from mindrt.serving.tensor import Tensor
 
 __all__ = ["cond", "python_call", "while_loop"]
 

@@ -10,13 +10,14 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError
 from mindrt.frontends.python.eager import CALLS, host_array, select_and_call, upload
 from mindrt.frontends.python.promotion import lifted, number_as
 from mindrt.frontends.python.tracing import Traced, TracingError, Weak, is_tracing, user_origin
 from mindrt.frontends.python.trees import Structure, flatten, rebuild, rebuild_call
 from mindrt.ir import DType, Value, at, constant, defer
-from mindrt.serving.tensor import Tensor, as_array
+from mindrt.serving.tensor import Tensor
 
 Definition: TypeAlias = Callable[..., object]
 ArrayFunction: TypeAlias = Callable[..., Tensor]

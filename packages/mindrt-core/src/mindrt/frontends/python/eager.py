@@ -17,6 +17,7 @@ from mindrt.compiler.pipeline import Compiler
 from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
 from mindrt.device.control import RunControl
+from mindrt.device.foreign import as_array
 from mindrt.device.kernel import FunctionKernel
 from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
@@ -25,7 +26,7 @@ from mindrt.frontends.python.trees import Structure, flatten, rebuild
 from mindrt.hooks.registry import Registry
 from mindrt.ir import Array, Builder, Fusion, Origin, Sizes, Value, ValueType, at, prune
 from mindrt.options import Options
-from mindrt.serving.tensor import Tensor, as_array, is_foreign, kind_of
+from mindrt.serving.tensor import Tensor, is_foreign, kind_of
 
 Call: TypeAlias = Callable[[Sequence[Tensor]], object]
 

@@ -19,6 +19,7 @@ from mindrt.actors.factory import Program
 from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.compiler.templates import input_for
+from mindrt.device.foreign import as_array
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError
 from mindrt.frontends.python.control import is_result
@@ -34,7 +35,7 @@ from mindrt.ir.signature import TensorType
 from mindrt.options import OptionKeywords, Options
 from mindrt.serving.feeds import to_device
 from mindrt.serving.runner import Runner, Stats
-from mindrt.serving.tensor import Tensor, as_array
+from mindrt.serving.tensor import Tensor
 
 _MOST_SIGNATURES = 64
 """How many nestings and fixed arguments a traced function keeps graphs for."""

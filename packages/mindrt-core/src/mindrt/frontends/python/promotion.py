@@ -9,11 +9,11 @@ from typing import TypeAlias
 import numpy as np
 
 from mindrt import operators as op
+from mindrt.device.foreign import as_array
 from mindrt.errors import InputError, OperandError
 from mindrt.frontends.python.tracing import Weak
 from mindrt.ir import Array, Dim, DType, Expression, Shape, Value, constant, dims, dims_of, dtypes, require
 from mindrt.ir.scope import current
-from mindrt.serving.tensor import as_array
 
 Operand: TypeAlias = object
 """A value, a weak value, a size, a Python number, or nested lists of those."""
