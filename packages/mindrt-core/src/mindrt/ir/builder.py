@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from mindrt.errors import OperandError
-from mindrt.ir import dims, dtypes, intrinsics
+from mindrt.ir import dims, dtypes, intrinsics, overflow
 from mindrt.ir.dims import Shape
 from mindrt.ir.dtypes import Array, DType
-from mindrt.ir.expressions import LARGEST_SIZE, Dim, Expression, Symbol, bounds_of, terms_of
+from mindrt.ir.expressions import LARGEST_SIZE, Dim, Expression, Symbol, terms_of
 from mindrt.ir.graph import Check, Graph, Node, Origin, Value, name_origins
 from mindrt.ir.operator import Fusion, Operand, Operator
 from mindrt.ir.scope import ACTIVE, current
@@ -25,9 +26,6 @@ Folder: TypeAlias = Callable[[Node], Sequence[Array] | None]
 MOST_ELEMENTS = 64
 """Integer tensors up to this size are followed element by element."""
 MOST_AXES = 32
-# Arithmetic that grows past these is no shape computation, and is left to kernels.
-_DEEPEST_ELEMENT = 64
-_LARGEST_ELEMENT = 2**512
 
 
 class Builder:
@@ -126,7 +124,7 @@ class Builder:
     def read(self, value: Value, count: int) -> Shape:
         """Symbols for the `count` elements of an integer tensor that is computed at run time."""
         if value not in self._read:
-            bounds = (int(dtypes.lowest(value.dtype)), int(dtypes.highest(value.dtype)))
+            bounds = overflow.RANGES[value.dtype]
             source = f"input {value.name!r}" if value.name and not value.producer else f"an input of {self.place}"
             symbols = tuple(Symbol(f"{value.name or 'value'}[{index}]", source, bounds) for index in range(count))
             self._keep(
@@ -183,11 +181,12 @@ class Builder:
         return None
 
     def _evaluate_elements(self, node: Node, rule: Callable[..., Array | Dim | None]) -> Value | None:
-        result, known = node.output.type, []
+        result = node.output.type
+        known = []
         for value in node.inputs:
-            known.append(elements_of(value))
-            if known[-1] is None:
+            if (found := elements_of(value)) is None:
                 return None
+            known.append(found)
         if (
             result.dtype not in dtypes.BITS
             or not dims.is_static(result.shape)
@@ -196,15 +195,50 @@ class Builder:
             return None
         if any(size > MOST_ELEMENTS for size in (*result.shape, np.prod(result.shape, dtype=float))):
             return None
-        computed = rule(*known, **node.attributes)
+        computed = _apply_to_elements(node, partial(rule, **node.attributes), known)
         if computed is None:
             return None
         elements = tuple(np.asarray(computed, object).flat)
-        return (
-            from_elements(elements, result.shape, result.dtype)
-            if all(_fits(e, result.dtype) for e in elements)
-            else None
-        )
+        if result.dtype in overflow.WRAPPING or all(_is_passable(element, result.dtype) for element in elements):
+            return from_elements(elements, result.shape, result.dtype)
+        return None
+
+
+def _apply_to_elements(node: Node, rule: Callable[..., Array | Dim | None], known: list[Array]) -> Array | Dim | None:
+    """An element rule's result. Its arithmetic is unbounded, so each element is brought into the output's dtype."""
+    dtype = node.output.dtype
+
+    def combine(*operands: Dim) -> Dim:
+        return _only(rule(*(np.array(operand, object) for operand in operands)))
+
+    def reduce(*elements: Dim) -> Dim:
+        return _only(rule(np.array(elements, object).reshape(known[0].shape)))
+
+    try:
+        if node.operator.fusion is Fusion.ELEMENTWISE:
+            each: Array = np.frompyfunc(partial(overflow.follow, combine, dtype), len(known), 1)(*known)
+            return each
+        if node.operator.fusion is Fusion.REDUCTION:
+            return overflow.follow(reduce, dtype, *known[0].flat)
+    except _Declined:
+        return None
+    return rule(*known)
+
+
+class _Declined(Exception):
+    """An element rule has no result for these operands."""
+
+
+def _only(result: Array | Dim | None) -> Dim:
+    if result is None or np.size(result) != 1:
+        raise _Declined
+    element: Dim = np.asarray(result, object).item()
+    return element
+
+
+def _is_passable(element: Dim, dtype: DType) -> bool:
+    """Kernels are given a tensor of sizes as int64 numbers, whatever its dtype."""
+    return overflow.surely_fits(element, dtype) and overflow.surely_fits(element, dtypes.INT64)
 
 
 def _excess(shape: Shape) -> str | None:
@@ -229,21 +263,13 @@ def _changes_nothing(node: Node) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(dense.shape, dense.strides, result.strides, strict=True))
 
 
-def _fits(element: Dim, dtype: DType) -> bool:
-    """Whether `element` is what a kernel would give. Like exporters, it takes sizes not to overflow 32 bits."""
-    low, high = bounds_of(element)
-    if isinstance(element, Expression) and dtype in (dtypes.INT32, dtypes.INT64):
-        return element.depth <= _DEEPEST_ELEMENT and max(-low, high) <= _LARGEST_ELEMENT
-    return dtypes.lowest(dtype) <= low and high <= dtypes.highest(dtype)
-
-
 def constant(data: npt.ArrayLike, dtype: DType | None = None) -> Value:
     with np.errstate(over="ignore"):
         return current().constant(np.asarray(data, dtype))
 
 
 def from_elements(elements: Sequence[Dim], shape: tuple[int, ...] | None = None, dtype: DType = dtypes.INT64) -> Value:
-    """A tensor of dimensions, by default a vector."""
+    """A tensor of dimensions that fit `dtype`, by default a vector."""
     flat, shape = tuple(elements), (len(elements),) if shape is None else shape
     if dims.is_static(flat):
         return constant(np.array(flat, dtype).reshape(shape))
@@ -270,6 +296,27 @@ def require(condition: Dim, message: str, *facts: object) -> None:
         builder.require(Check(condition, message, facts, builder.origins or (Origin(builder.place),)))
     elif not condition:
         raise OperandError(f"{current().place}: {message.format(*facts)}.")
+
+
+def require_fit(size: Dim, dtype: DType) -> None:
+    """Require that an integer dtype holds a number which was computed without bounds, as Python computes."""
+    require(overflow.fits(size, dtype), "{} does not fit {}", size, dtype)
+
+
+def as_size(element: Dim) -> Dim:
+    """One of `elements_of` in its simplest form. A run in which that is not its value fails."""
+    _, assumed, *conditions = overflow.forms_of(element)
+    for condition in conditions:
+        require(condition, "a size is computed from {}, which does not fit {}", *overflow.subject_of(condition))
+    return assumed
+
+
+def assumed_constant(value: Value) -> Array | None:
+    """The contents of a constant, or of a tensor of sizes that is the same in any run where they do not overflow."""
+    known = elements_of(value) if value.constant is None else None
+    if known is None or not all(isinstance(overflow.forms_of(element)[1], int) for element in known.flat):
+        return value.constant
+    return np.array(list(map(as_size, known.flat)), value.dtype).reshape(known.shape)
 
 
 def new_size(name: str) -> Symbol:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mindrt.errors import UnsupportedError
 from mindrt.ir import dims, dtypes, intrinsics
-from mindrt.ir.builder import MOST_ELEMENTS, elements_of, require
+from mindrt.ir.builder import MOST_ELEMENTS, as_size, assumed_constant, elements_of, require
 from mindrt.ir.dims import Shape
 from mindrt.ir.dtypes import Array
 from mindrt.ir.expressions import Dim
@@ -40,9 +40,9 @@ def static(size: Dim, of: Value | None = None) -> int:
 
 def contents(value: Value) -> Array:
     """A small tensor's contents. Where they come at run time this costs a compilation for each value."""
-    if value.constant is None:
+    if (known := assumed_constant(value)) is None:
         raise NotYetKnown(Demand.CONTENTS, value)
-    return value.constant
+    return known
 
 
 def dims_of(value: Value) -> Shape:
@@ -54,7 +54,7 @@ def dims_of(value: Value) -> Shape:
     )
     if value.constant is not None:
         return tuple(map(int, value.constant.flat))
-    return tuple(_elements(value, {}, _MOST_MOVES).flat) if count else ()
+    return tuple(map(as_size, _elements(value, {}, _MOST_MOVES).flat)) if count else ()
 
 
 def _elements(value: Value, seen: dict[Value, Array], moves: int) -> Array:

@@ -24,8 +24,8 @@ Monomial: TypeAlias = tuple["Expression", ...]
 Terms: TypeAlias = dict[Monomial, int]
 
 LARGEST_SIZE = 2**48
-_FARTHEST = 2**256
-"""Far past any size that a run accepts. Bounds and products stop here, or repeated squaring would fill the memory."""
+_FARTHEST = 2**4096
+"""Past any product of a small tensor's elements. Bounds and products stop here, or squaring could fill the memory."""
 _MOST_TERMS = 64
 _MOST_FACTORS = 64
 """A larger sum or product keeps its operands whole, so that a step in a long chain costs no more than the first."""
@@ -266,7 +266,7 @@ def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 def modulo(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `%`, except that a zero divisor gives no error."""
     exact = dividend - floor_divide(dividend, divisor) * divisor
-    return exact if isinstance(exact, int) else call(_REMAINDER, dividend, divisor)
+    return exact if isinstance(exact, int) else call(REMAINDER, dividend, divisor)
 
 
 def _union(first: frozenset[Symbol], second: frozenset[Symbol]) -> frozenset[Symbol]:
@@ -335,7 +335,7 @@ def _quotient_bounds(dividend: Bounds, divisor: Bounds) -> Bounds:
 
 
 QUOTIENT = define("div", lambda a, b: a // b if b else 0, _quotient_bounds)
-_REMAINDER = define("mod", lambda a, b: a % b if b else 0, lambda a, b: (min(0, b[0] + 1), max(0, b[1] - 1)))
+REMAINDER = define("mod", lambda a, b: a % b if b else 0, lambda a, b: (min(0, b[0] + 1), max(0, b[1] - 1)))
 _SUM = define("sum", lambda a, b: a + b, lambda a, b: (a[0] + b[0], a[1] + b[1]))
 _PRODUCT = define("product", lambda a, b: _saturated(a * b), _product_bounds)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mindrt.ir import dtypes
+from mindrt.ir import dtypes, overflow
 from mindrt.ir.dtypes import DType
 from mindrt.ir.expressions import Bounds, Dim, Function, call, define
 
@@ -45,6 +45,14 @@ def truncate(operand: Dim) -> Dim:
     return call(_TRUNCATE, operand)
 
 
+def to_integer(operand: Dim, dtype: DType) -> Dim:
+    """An element of int32 or int64: `truncate`, or what the host makes of one that does not fit."""
+    whole = truncate(operand)
+    if overflow.surely_fits(whole, dtype):
+        return whole
+    return overflow.assuming(call(_TO_INTEGER[dtype], operand), whole)
+
+
 def _number(ordinal: int) -> np.float64:
     return np.int64(ordinal if ordinal >= 0 else ordinal ^ _MAGNITUDE).view(np.float64)
 
@@ -70,10 +78,23 @@ def _lift(ufunc: np.ufunc, dtype: DType) -> Function:
     return _function(f"{ufunc.__name__}_{dtype.type.__name__}", compute, divides=ufunc is np.divide)
 
 
-def _converter(dtype: DType) -> Function:
-    return _function(dtype.type.__name__, lambda size: ordinal(dtype.type(float(size))))
+def _from_integer(dtype: DType) -> Function:
+    def compute(size: int) -> int:
+        # The size is an element of a tensor, whatever its bounds say.
+        return ordinal(np.int64(min(max(size, -_MAGNITUDE - 1), _MAGNITUDE)).astype(dtype))
+
+    return _function(dtype.type.__name__, compute)
+
+
+def _to_integer(dtype: DType) -> Function:
+    def compute(operand: int) -> int:
+        with np.errstate(all="ignore"):
+            return int(_number(operand).astype(dtype))
+
+    return define(f"cast_{dtype}", compute, lambda _: overflow.RANGES[dtype])
 
 
 _LIFTED = {(ufunc, dtype): _lift(ufunc, dtype) for ufunc in _MONOTONIC for dtype in dtypes.FLOATS}
-_FROM_INTEGER = {dtype: _converter(dtype) for dtype in dtypes.FLOATS}
+_FROM_INTEGER = {dtype: _from_integer(dtype) for dtype in dtypes.FLOATS}
+_TO_INTEGER = {dtype: _to_integer(dtype) for dtype in overflow.WRAPPING}
 _TRUNCATE = _function("int", lambda operand: int(_number(operand)))

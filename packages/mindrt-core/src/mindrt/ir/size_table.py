@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from mindrt.errors import UnsupportedError
-from mindrt.ir import dims, float_dims  # noqa: F401  # they define the functions that rows name
+from mindrt.ir import dims, float_dims, overflow  # noqa: F401  # they define the functions that rows name
 from mindrt.ir.expressions import (
     FUNCTIONS,
     Call,

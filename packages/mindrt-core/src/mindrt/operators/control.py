@@ -17,11 +17,11 @@ from mindrt.ir import (
     constant,
     dims,
     dtypes,
-    elements_of,
     new_size,
     operator,
     require,
 )
+from mindrt.ir.builder import assumed_constant
 from mindrt.ir.scope import current
 from mindrt.operators.elementwise import equal
 
@@ -122,8 +122,7 @@ def _require_flag(condition: Value) -> None:
 def cond(condition: Value, if_true: Body, if_false: Body) -> Sequence[Value]:
     """The results of one of two functions, which take no arguments and may read any value built so far."""
     _require_flag(condition)
-    known = elements_of(condition)
-    if known is not None and isinstance(known.item(), int):
+    if (known := assumed_constant(condition)) is not None:
         return (if_true if known.item() else if_false)()
     bodies: list[Graph | OperandError] = []
     captured: list[Value] = []

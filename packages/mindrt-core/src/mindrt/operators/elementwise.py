@@ -12,6 +12,7 @@ import numpy as np
 
 from mindrt.ir import Array, Dim, DType, Fusion, Operand, Operator, Value, ValueType, dims, dtypes, operator, require
 from mindrt.ir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS
+from mindrt.ir.overflow import assuming
 from mindrt.operators.rules import broadcast_shapes, common_dtype, name_dtypes
 
 
@@ -39,7 +40,9 @@ def _elementwise(
 
 def _truncate_divide(a: Dim, b: Dim) -> Dim:
     magnitude = 0 if b == 0 else dims.maximum(a, -a) // dims.maximum(b, -b)
-    return dims.select(dims.equal(dims.less(a, 0), dims.less(b, 0)), magnitude, -magnitude)
+    quotient = dims.select(dims.equal(dims.less(a, 0), dims.less(b, 0)), magnitude, -magnitude)
+    # Common factors have cancelled. That is what a shape means even for an empty batch, but a kernel gives 0 there.
+    return assuming(dims.select(dims.equal(b, 0), 0, quotient), quotient)
 
 
 negative = _elementwise("negative", 1, NUMBERS, "`-x`. Integers wrap around.", on_dims=lambda a: -a)

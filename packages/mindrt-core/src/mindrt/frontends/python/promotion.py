@@ -12,7 +12,8 @@ from mindrt import operators as op
 from mindrt.device.foreign import as_array
 from mindrt.errors import InputError, OperandError
 from mindrt.frontends.python.tracing import Weak
-from mindrt.ir import Array, Dim, DType, Expression, Shape, Value, constant, dims, dims_of, dtypes, require
+from mindrt.ir import Array, Dim, DType, Expression, Shape, Value, constant, dims_of, dtypes, require
+from mindrt.ir.builder import require_fit
 from mindrt.ir.scope import current
 
 Operand: TypeAlias = object
@@ -34,6 +35,7 @@ def lifted(operand: Operand) -> Value:
     if isinstance(operand, Value | Weak):
         return operand if isinstance(operand, Value) else operand.value
     if isinstance(operand, Expression):
+        require_fit(operand, dtypes.INT64)
         return op.scalar_of(operand)
     if isinstance(operand, list | tuple) and not _is_literal(operand):
         return op.stack(promoted(*operand), 0)
@@ -97,15 +99,15 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Value]:
 
 
 def converted(operand: Operand, dtype: DType) -> Value:
-    """A Python number must fit an integer dtype, also where it is an argument that `jit` has made an input."""
+    """A Python number must fit an integer dtype, also where it is a size or an argument that `jit` made an input."""
     if dtype in dtypes.INTEGERS:
         low, high = dtypes.lowest(dtype), dtypes.highest(dtype)
         if isinstance(operand, int | float):
             require(low <= operand <= high, "{} does not fit {}", operand, dtype)
+        elif isinstance(operand, Expression):
+            require_fit(operand, dtype)
         elif isinstance(operand, Weak) and operand.is_from_arguments and operand.value.dtype == dtypes.INT64 != dtype:
-            number = size_of(operand)
-            fits = dims.less_equal(int(low), number) * dims.less_equal(number, int(high))
-            require(fits, "{} does not fit {}", number, dtype)
+            require_fit(size_of(operand), dtype)
     return constant(operand, dtype) if isinstance(operand, int | float) else op.cast(lifted(operand), dtype)
 
 

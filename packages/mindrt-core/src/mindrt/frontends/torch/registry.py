@@ -16,7 +16,8 @@ import numpy as np
 
 from mindrt import operators as op
 from mindrt.errors import UnsupportedError
-from mindrt.ir import Dim, DType, Expression, Shape, Value, constant
+from mindrt.ir import Dim, DType, Expression, Shape, Value, constant, dtypes
+from mindrt.ir.builder import require_fit
 
 Number: TypeAlias = Value | Dim | float
 """What may stand where a schema says Tensor or Scalar."""
@@ -50,6 +51,7 @@ def operand(x: Number, dtype: DType) -> Value:
     if isinstance(x, Value):
         return op.cast(x, dtype)
     if isinstance(x, Expression):
+        require_fit(x, dtypes.INT64)
         return op.scalar_of(x, dtype)
     with np.errstate(all="ignore"):
         return constant(np.asarray(x).astype(dtype))

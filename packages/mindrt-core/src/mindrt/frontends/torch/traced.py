@@ -36,7 +36,8 @@ from mindrt.frontends.torch.storage import (
 )
 from mindrt.frontends.torch.tensors import from_array, from_carrier, to_array, to_carrier, torch_device
 from mindrt.hooks.records import ImportContext
-from mindrt.ir import Array, Builder, Dim, Graph, Layout, Origin, Value, ValueType, at, from_elements, prune
+from mindrt.ir import Array, Builder, Dim, Graph, Layout, Origin, Value, ValueType, at, dtypes, from_elements, prune
+from mindrt.ir.builder import require_fit
 from mindrt.ir.signature import Signature, TensorType
 
 DeviceArray = Array | torch.Tensor
@@ -174,6 +175,8 @@ class _Crossing:
             else:
                 self.boundary.results.append(self._number_result(result.meta["val"]))
         self.boundary.has_sizes = bool(self._sizes)
+        for size in self._sizes:
+            require_fit(size, dtypes.INT64)
         return [*self._outputs, *([from_elements(list(self._sizes))] if self._sizes else [])]
 
     def _tensor_result(self, node: fx.Node, alone: bool) -> Result:

@@ -194,7 +194,7 @@ def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> V
 
 @converter("CastLike")
 def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return op.cast(x, target.dtype)
+    return cast(x, to=target.dtype)
 
 
 @converter("BitCast")

@@ -5,7 +5,21 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
 from mindrt.frontends.onnx.registry import Floats, Ints, converter
-from mindrt.ir import Array, Dim, DType, Operator, Value, constant, dims, dims_of, dtypes, elements_of, require
+from mindrt.ir import (
+    Array,
+    Dim,
+    DType,
+    Operator,
+    Symbol,
+    Value,
+    constant,
+    dims,
+    dims_of,
+    dtypes,
+    elements_of,
+    float_dims,
+    require,
+)
 
 
 @converter("Constant")
@@ -65,8 +79,17 @@ def _whole_number(x: Value) -> Dim | None:
         return int(x.scalar) if float(x.scalar).is_integer() and abs(x.scalar) <= 2**24 else None
     if x.producer and x.producer.operator is op.convert and x.dtype not in dtypes.HALVES:
         size = x.producer.inputs[0]
-        return None if elements_of(size) is None else dim_of(size)
+        return None if elements_of(size) is None else _as_float_holds(dim_of(size), x.dtype)
     return None
+
+
+def _as_float_holds(size: Dim, dtype: DType) -> Dim:
+    """`size` rounded to a float. Only a rounded symbol still broadcasts as itself, so other sizes must be exact."""
+    rounded = float_dims.truncate(float_dims.from_integer(size, dtype))
+    if isinstance(size, Symbol | int):
+        return rounded
+    require(dims.equal(rounded, size), "a bound is computed from {}, which {} cannot hold", size, dtype)
+    return size
 
 
 @converter("RandomUniform")

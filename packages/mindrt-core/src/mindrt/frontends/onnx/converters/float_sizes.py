@@ -4,6 +4,7 @@ Left to kernels, each would end a stretch and come back as a symbol that nothing
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mindrt import operators as op
 from mindrt.ir import Array, Dim, DType, Operator, Value, dims, dtypes, elements_of, float_dims, from_elements
 from mindrt.ir.builder import MOST_ELEMENTS
 from mindrt.ir.deferral import rearranged
-from mindrt.ir.expressions import Expression
+from mindrt.ir.overflow import WRAPPING, follow
 
 _FUNCTIONS: dict[Operator, np.ufunc] = {
     op.add: np.add,
@@ -28,7 +29,6 @@ _FUNCTIONS: dict[Operator, np.ufunc] = {
     op.convert: np.positive,
 }
 _MOST_STEPS = 24
-_DEEPEST = 64
 
 
 class _Unknown(Exception):
@@ -37,17 +37,13 @@ class _Unknown(Exception):
 
 def truncated_sizes(x: Value, dtype: DType) -> Value | None:
     """`x` cast to the integer `dtype`, if it is a small float tensor made of sizes and constants."""
-    if x.dtype not in dtypes.FLOATS or x.constant is not None or dtype not in (dtypes.INT32, dtypes.INT64):
+    if x.dtype not in dtypes.FLOATS or x.constant is not None or dtype not in WRAPPING:
         return None
     try:
-        elements = [float_dims.truncate(ordinal) for ordinal in _ordinals(x, {}, _MOST_STEPS).flat]
+        elements = _each(partial(float_dims.to_integer, dtype=dtype), dtype, _ordinals(x, {}, _MOST_STEPS))
     except (_Unknown, float_dims.NotFinite):
         return None
-    # Sizes are taken not to overflow, as in integer arithmetic, but a constant among them is checked.
-    limits = np.iinfo(dtype)
-    if all(it.depth <= _DEEPEST if isinstance(it, Expression) else limits.min <= it <= limits.max for it in elements):
-        return from_elements(elements, dims.Sizes().of(x.shape), dtype)
-    return None
+    return from_elements(list(elements.flat), elements.shape, dtype)
 
 
 def _ordinals(x: Value, seen: dict[Value, Array], steps: int) -> Array:
@@ -61,17 +57,17 @@ def _ordinals(x: Value, seen: dict[Value, Array], steps: int) -> Array:
 def _compute(x: Value, ordinals: Callable[[Value], Array]) -> Array:
     node = x.producer
     if x.constant is not None and x.dtype in dtypes.FLOATS:
-        return _each(float_dims.ordinal, x.constant)
+        return np.asarray(np.frompyfunc(float_dims.ordinal, 1, 1)(x.constant), object)
     if node is None or x.dtype not in dtypes.FLOATS:
         raise _Unknown
     if node.operator is op.convert and (sizes := elements_of(node.inputs[0])) is not None:
-        return _each(lambda size: float_dims.from_integer(size, x.dtype), sizes)
+        return _each(partial(float_dims.from_integer, dtype=x.dtype), x.dtype, sizes)
     if ufunc := _FUNCTIONS.get(node.operator):
-        return _each(lambda *operands: float_dims.apply(ufunc, x.dtype, *operands), *map(ordinals, node.inputs))
+        return _each(partial(float_dims.apply, ufunc, x.dtype), x.dtype, *map(ordinals, node.inputs))
     if (moved := rearranged(node, ordinals)) is None:
         raise _Unknown
     return moved
 
 
-def _each(function: Callable[..., Dim], *arrays: Array) -> Array:
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+def _each(function: Callable[..., Dim], dtype: DType, *arrays: Array) -> Array:
+    return np.asarray(np.frompyfunc(partial(follow, function, dtype), len(arrays), 1)(*arrays), object)

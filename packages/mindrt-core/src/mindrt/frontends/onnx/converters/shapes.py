@@ -15,9 +15,6 @@ from mindrt.operators.movement import is_from_data
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
 
-_ENDLESS: dict[Dim, Dim] = {2**31 - 1: 2**63, -(2**31) + 1: -(2**63), -(2**31): -(2**63)}
-"""How exporters with 32-bit indices write "to the end"."""
-
 
 @converter("Identity")
 def identity(x: object) -> object:
@@ -149,7 +146,7 @@ def _slice(x: Value, starts: Shape, ends: Shape, axes: Ints, steps: Shape) -> Va
     for axis, start, end, step in zip((axis % x.rank for axis in axes), starts, ends, steps, strict=True):
         # Going backwards from before the first element, Python takes nothing, but ONNX takes that element.
         first = dims.select(dims.less(step, 0), dims.maximum(start, -x.shape[axis]), start)
-        x = op.slice_axis(x, axis, start if start == -1 else first, _ENDLESS.get(end, end), step)
+        x = op.slice_axis(x, axis, start if start == -1 else first, end, step)
     return x
 
 

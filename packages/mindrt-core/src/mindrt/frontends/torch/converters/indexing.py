@@ -15,8 +15,11 @@ from mindrt.frontends.torch.registry import (
     operand,
     reshaped,
 )
-from mindrt.ir import Dim, Shape, Value, ValueType, dims, dtypes
+from mindrt.ir import Dim, Shape, Value, ValueType, dims, dtypes, require
 from mindrt.ir.expressions import bounds_of
+
+_LONGEST_SEARCHED = 2**32
+"""Each doubling costs every search one more step."""
 
 Indices = Sequence[Value | None]
 
@@ -133,7 +136,13 @@ def _ranks(ordered: Value, values: Value, precedes: Callable[[Value, Value], Val
     size, axis = ordered.shape[-1], ordered.rank - 1
     read = op.take_along_axis if axis else op.take
     count = op.full(values.shape, 0, dtypes.INT64)
-    for bit in reversed(range(min(bounds_of(size)[1], 2**32).bit_length())):
+    require(
+        dims.less_equal(size, _LONGEST_SEARCHED),
+        "cannot search {}: the limit is {:,} elements",
+        ordered.type,
+        _LONGEST_SEARCHED,
+    )
+    for bit in reversed(range(min(bounds_of(size)[1], _LONGEST_SEARCHED).bit_length())):
         tried = op.minimum(op.add(count, 1 << bit), op.scalar_of(size))
         count = op.where(precedes(read(ordered, op.subtract(tried, 1), axis=axis), values), tried, count)
     return count
