@@ -2,17 +2,32 @@
 
 import re
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import mindrt
-from mindrt.backend import DeviceContext, DeviceFactory, KernelTable, hookimpl
+from mindrt.backend import (
+    DeviceContext,
+    DeviceFactory,
+    Kernel,
+    KernelTable,
+    dims,
+    dtypes,
+    hookimpl,
+    loops,
+)
 from mindrt.backend import operators as op
 from mindrt.testing import Verdict, check_backend
 from mindrt.testing.contract import RULES
+from mindrt_cpu.numpy_kernels import NUMPY_KERNELS
 from tests import least_backend
+from tests.graphkernel import interpreter
+from tests.graphkernel.harness import SUPPORT
 
 
 def check(kernels, upload=np.array, compiles_on_launch=False):
@@ -29,12 +44,16 @@ def check(kernels, upload=np.array, compiles_on_launch=False):
         def kernel(self, node):
             return KernelTable("broken", {each: make() for each, make in kernels.items()}).kernel(node)
 
+    return report_on(Device, [each.name for each in kernels])
+
+
+def report_on(device, operators, dtypes=("float32",)):
     class Plugin:
         @hookimpl
         def mindrt_devices(self):
-            return [DeviceFactory("broken", Device)]
+            return [DeviceFactory("broken", device)]
 
-    return check_backend("broken", plugins=[Plugin()], operators=[each.name for each in kernels], dtypes=["float32"])
+    return check_backend("broken", plugins=[Plugin()], operators=operators, dtypes=dtypes)
 
 
 def remembers_its_first_shape():
@@ -44,6 +63,10 @@ def remembers_its_first_shape():
 
 def needs_an_element():
     return lambda x: np.where(x.flat[0] == 1, -x, -x)
+
+
+def counts_in_16_bits():
+    return lambda x: -x.ravel()[np.arange(x.size) % 2**16].reshape(x.shape)
 
 
 def ignores_strides():
@@ -97,6 +120,7 @@ def densely(array):
 BROKEN = {
     "changing shapes": ({op.negative: remembers_its_first_shape},),
     "empty tensors": ({op.negative: needs_an_element},),
+    "large tensors": ({op.negative: counts_in_16_bits},),
     "strided inputs": ({op.negative: ignores_strides}, np.asarray),
     "views as inputs": (
         {op.negative: ignores_strides, op.transpose: lambda: lambda x, *, permutation: x.transpose(permutation)},
@@ -114,9 +138,13 @@ def broken_rules(report):
     return [finding.name for finding in report.wrong if finding.dtype is None]
 
 
-@pytest.mark.parametrize("rule", [rule.__name__.replace("_", " ") for rule in RULES])
+@pytest.mark.parametrize("rule", BROKEN)
 def test_a_fault_breaks_its_own_rule_and_no_other(rule):
     assert broken_rules(check(*BROKEN[rule])) == [rule]
+
+
+def test_every_rule_has_a_fault():
+    assert {rule.__name__.replace("_", " ") for rule in RULES} == {*BROKEN, "fused kernels"}
 
 
 def test_compiling_for_each_shape_is_caught():
@@ -165,3 +193,125 @@ def test_unknown_names_are_refused():
         check_backend("absent")
     with pytest.raises(mindrt.InputError, match="no operator 'mutmal'"):
         check_backend("cpu", operators=["mutmal"])
+
+
+class Arrays(DeviceContext):
+    """A sound device of NumPy arrays, for the faults below to be planted in."""
+
+    def upload(self, array):
+        return np.array(array)
+
+    def download(self, array):
+        return np.array(array)
+
+    def kernel(self, node):
+        return NUMPY_KERNELS.kernel(node)
+
+
+def fusing(plant, prepare=lambda: None):
+    """A device that interprets the loops of its groups, after `plant` has changed each nest."""
+
+    class Loops(Kernel):
+        def __init__(self, node):
+            self.node = node
+
+        def prepare(self):
+            prepare()
+
+        def resize(self, sizes):
+            nests = [plant(nest) for nest in self.node.attributes["loops"]]
+            return lambda inputs, *others: interpreter.run_loops(nests, self.node, inputs, sizes)
+
+    class Device(Arrays):
+        fusion = SUPPORT
+
+        def kernel(self, node):
+            return Loops(node) if node.operator is op.fused else super().kernel(node)
+
+    return Device
+
+
+def with_steps(change):
+    return lambda nest: replace(nest, steps=tuple(map(change, nest.steps)))
+
+
+def confuses_maximum(step):
+    return replace(step, operator=op.minimum) if getattr(step, "operator", None) is op.maximum else step
+
+
+def forgets_offsets(step):
+    if isinstance(step, loops.Load) and min(map(dims.typical, step.access.strides)) >= 0:
+        return replace(step, access=replace(step.access, offset=0))
+    return step
+
+
+def test_a_sound_fusing_backend_passes():
+    report = report_on(fusing(lambda nest: nest), ["maximum", "fused"])
+    assert {finding.verdict for finding in report.findings} == {Verdict.PASSED}, report
+
+
+def test_an_operator_that_is_wrong_only_in_a_group_is_caught():
+    finding, *_ = report_on(fusing(with_steps(confuses_maximum)), ["maximum"]).wrong
+    assert finding.name == "fused kernels" and "But maximum(" in finding.detail
+
+
+def test_a_wrong_access_in_a_group_is_caught():
+    assert [it.name for it in report_on(fusing(with_steps(forgets_offsets)), ["fused"]).wrong] == ["fused views"]
+
+
+def test_a_group_that_does_not_compile_is_caught():
+    (finding,) = report_on(fusing(lambda nest: nest, lambda: 1 // 0), ["maximum"]).wrong
+    assert finding.name == "fused kernels" and "ZeroDivisionError" in finding.detail
+
+
+@pytest.mark.parametrize("least_size", [0, 100_000], ids=["always", "only when large"])
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_missed_synchronisation_is_reported_as_that(waits, least_size):
+    stream = ThreadPoolExecutor(1)
+
+    def negative(x):
+        if x.size < least_size:
+            return -x
+        result = np.zeros_like(x)
+        stream.submit(lambda: (time.sleep(0.002 if waits else 0.05), np.negative(x, out=result)))
+        return result
+
+    class Device(Arrays):
+        def kernel(self, node):
+            return KernelTable("late", {op.negative: negative}).kernel(node)
+
+        def synchronize(self, control):
+            if waits:
+                stream.submit(int).result()
+
+    with stream:
+        report = report_on(Device, ["negative"])
+    assert report.ok == waits
+    assert all(finding.detail.startswith("A synchronisation is missing") for finding in report.wrong), report
+
+
+class TwoDtypes(Arrays):
+    def upload(self, array):
+        if array.dtype not in (dtypes.FLOAT32, dtypes.INT32):
+            raise TypeError("no such dtype")
+        return np.array(array)
+
+
+ON_OTHER_DTYPES = ["take", "less", "where", "argmax", "convert", "scatter_along_axis"]
+
+
+def test_a_device_that_stores_two_dtypes_has_no_wrong_kernel():
+    class Device(TwoDtypes):
+        def stores(self, dtype):
+            return dtype in (dtypes.FLOAT32, dtypes.INT32)
+
+    report = report_on(Device, ON_OTHER_DTYPES, ["float32", "int64"])
+    found = {(finding.name, finding.dtype): finding for finding in report.findings}
+    assert report.ok, report
+    assert found["take", "float32"].verdict is Verdict.PASSED
+    assert found["less", "float32"].detail == "it stores no bool"
+
+
+def test_a_device_that_does_not_say_what_it_stores_is_told_so_once():
+    (finding,) = report_on(TwoDtypes, ON_OTHER_DTYPES, ["float32", "int64"]).wrong
+    assert finding.name == "stored dtypes" and "`stores` return False for int64" in finding.detail

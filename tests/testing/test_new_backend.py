@@ -78,7 +78,7 @@ def test_an_existing_package_is_left_alone(package):
 
 def test_the_report_as_a_table_and_as_json():
     arguments = ("check-backend", "cpu", "--operator", "sort", "--dtype", "int8")
-    assert "cpu: 10 passed, 0 declined, 0 wrong" in command(*arguments).stdout
+    assert "cpu: 13 passed, 0 declined, 0 wrong" in command(*arguments).stdout
     report = json.loads(command(*arguments, "--json").stdout)
     assert report["ok"]
     assert report["findings"][0] == {"name": "sort", "dtype": "int8", "verdict": "passed", "detail": ""}

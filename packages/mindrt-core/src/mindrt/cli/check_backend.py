@@ -25,14 +25,20 @@ if TYPE_CHECKING:
     """,
 )
 @click.argument("name")
-@click.option("--operator", "operators", metavar="NAME", multiple=True, help="Check only this operator. Repeatable.")
+@click.option(
+    "--operator",
+    "operators",
+    metavar="NAME",
+    multiple=True,
+    help="Check only this operator, or `fused` groups. Repeatable.",
+)
 @click.option("--dtype", "dtypes", metavar="NAME", multiple=True, help="Check only this dtype. Repeatable.")
 @json_option
 def check_backend(name: str, operators: tuple[str, ...], dtypes: tuple[str, ...], as_json: bool) -> None:
     """Check the kernels of the device NAME against references, and against the rules that kernels must keep.
 
-    Each operator and dtype is passed, declined or wrong. Declining is no failure: the exit status is 1 only if
-    something is wrong.
+    Each operator or fused group, in each dtype, is passed, declined or wrong. Declining is no failure: the exit status
+    is 1 only if something is wrong.
     """
     from mindrt.testing.kit import Kit
 

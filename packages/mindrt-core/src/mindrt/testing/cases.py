@@ -11,6 +11,8 @@ import numpy as np
 from mindrt.ir import Array, DType, Operator, Value, dtypes
 
 Reference: TypeAlias = Callable[..., object]
+Axes: TypeAlias = tuple[tuple[int, int], ...]
+"""Each is the index of an input, and an axis of it."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Sample:
     """Whether each size of the other inputs is a symbol of its own."""
     error: str = ""
     """For a sample that must be refused, part of the message."""
+    tied: bool = False
+    """Whether symbolic axes of one size share a symbol, and those of size 1 have none, as in a model."""
 
     def fixed(self, *constants: int) -> Sample:
         """This sample as a model would hold it: with known sizes, and some inputs as weights."""
@@ -37,19 +41,43 @@ class Sample:
     def size(self) -> int:
         return sum(array.size for array in self.inputs)
 
-    def cuts(self, parts: Callable[[int], Iterable[slice]]) -> Iterator[Sample]:
-        """Smaller samples, not all valid. Axes of one size may belong together, so they are cut together first."""
+    @property
+    def shapes(self) -> tuple[tuple[int | str, ...], ...]:
+        """Those that the graph declares, with a name for each symbol."""
+        first: dict[int, str] = {}
+
+        def declared(index: int, axis: int, size: int) -> int | str:
+            if not self.symbolic or (self.tied and size == 1):
+                return size
+            name = f"size_{index}_{axis}"
+            return first.setdefault(size, name) if self.tied else name
+
+        return tuple(
+            tuple(declared(index, axis, size) for axis, size in enumerate(x.shape))
+            for index, x in enumerate(self.inputs)
+        )
+
+    def axis_groups(self) -> Iterator[tuple[int, Axes]]:
+        """Axes that might change their size together, and that size: first all of one size, then each alone."""
         sizes = {(index, axis): size for index, x in enumerate(self.inputs) for axis, size in enumerate(x.shape)}
         alike = [
             tuple(key for key in sizes if sizes[key] == size) for size in sorted(set(sizes.values()), reverse=True)
         ]
         for axes in dict.fromkeys([*alike, *((key,) for key in sizes)]):
-            for part in parts(sizes[axes[0]]) if sizes[axes[0]] > 1 else ():
-                cut = (
-                    np.array(x[tuple(part if (index, axis) in axes else slice(None) for axis in range(x.ndim))])
-                    for index, x in enumerate(self.inputs)
-                )
-                yield replace(self, inputs=tuple(cut))
+            yield sizes[axes[0]], axes
+
+    def along(self, axes: Axes, positions: Array) -> Sample:
+        """This sample with the elements at `positions` along each of `axes`."""
+        inputs = list(self.inputs)
+        for index, axis in axes:
+            inputs[index] = inputs[index].take(positions, axis)
+        return replace(self, inputs=tuple(inputs))
+
+    def cuts(self, parts: Callable[[int], Iterable[slice]]) -> Iterator[Sample]:
+        """Smaller samples, not all valid."""
+        for size, axes in self.axis_groups():
+            for part in parts(size) if size > 1 else ():
+                yield self.along(axes, np.arange(size)[part])
 
     def __str__(self) -> str:
         inputs = [show(array) for array in self.inputs]
@@ -113,7 +141,9 @@ class Case:
     """Stands in for the operator, where attributes must follow the inputs' sizes."""
     summary: Callable[[Array], object] | None = None
     """Maps a result to what the reference gives, where results are random."""
+    title: str = ""
+    """What a report calls a case that is a group of operators."""
 
     @property
     def name(self) -> str:
-        return self.operator.name
+        return self.title or self.operator.name

@@ -17,13 +17,14 @@ import numpy as np
 
 from mindrt import operators as op
 from mindrt.errors import UnsupportedError
-from mindrt.ir import Array, Value
+from mindrt.ir import Array, Fusion, Value, dtypes
 from mindrt.model import load
-from mindrt.testing.cases import Sample
+from mindrt.testing.cases import Case, Draw, Sample
+from mindrt.testing.large import large_samples
 from mindrt.testing.trials import Trial, Wrong, compare, expected_of, feeds_of, graph_of, halves, run, valid_cuts
 
-Rule: TypeAlias = Callable[[Trial, Sample, Sequence[Sample]], None]
-"""Takes an operator's trial, a sample that it passes, and the samples that it must refuse."""
+Rule: TypeAlias = Callable[[Trial, Sample, Draw], None]
+"""Takes an operator's trial, a sample that it passes, and what draws others of that dtype."""
 
 _THREADS = 4
 _RUNS = 24
@@ -38,15 +39,15 @@ def _shuffled(sample: Sample, turn: int) -> Sample:
     return replace(sample, inputs=tuple(inputs))
 
 
-def _attempt_cut(trial: Trial, cut: Sample) -> None:
+def _attempt_cut(trial: Trial, cut: Sample, expected: Sequence[Array] | None = None) -> None:
     try:
         with suppress(UnsupportedError):
-            trial.attempt(cut)
+            trial.attempt(cut, expected=expected)
     except Wrong as wrong:
         raise Wrong(f"and then with {cut} {wrong}") from wrong
 
 
-def changing_shapes(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def changing_shapes(trial: Trial, sample: Sample, draw: Draw) -> None:
     """One Model serves every shape, and a new shape compiles nothing."""
     if not sample.symbolic:
         return
@@ -57,13 +58,53 @@ def changing_shapes(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> 
         raise Wrong("compiled again for a new shape")
 
 
-def empty_tensors(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def empty_tensors(trial: Trial, sample: Sample, draw: Draw) -> None:
     """A size may be zero."""
     for cut in valid_cuts(trial.case, sample, lambda size: [slice(0)]):
         _attempt_cut(trial, cut)
 
 
-def strided_inputs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def large_tensors(trial: Trial, sample: Sample, draw: Draw) -> None:
+    """A tensor may have 100,000 elements."""
+    for large, expected in large_samples(trial.case, sample, draw):
+        trial.latest = large
+        # A Model of its own keeps faults with changing shapes out of this rule.
+        _attempt_cut(Trial(trial.case, trial.options), large, expected)
+
+
+def _before_an_addition(case: Case) -> Case:
+    """The operator with one more input, which is added to its result. Being zero, it changes nothing."""
+
+    def build(*operands: Value, **attributes: object) -> Value:
+        built = (case.build or case.operator)(*operands[:-1], **attributes)
+        (result,) = [built] if isinstance(built, Value) else built
+        return (op.logical_or if result.dtype == dtypes.BOOL else op.add)(result, operands[-1])
+
+    return replace(
+        case, build=build, reference=lambda *inputs, **attributes: case.reference(*inputs[:-1], **attributes)
+    )
+
+
+def fused_kernels(trial: Trial, sample: Sample, draw: Draw) -> None:
+    """An operator gives the same within a fused group, here with an addition of zero, as on its own."""
+    case = trial.case
+    if case.operator.fusion is Fusion.OPAQUE:
+        return
+    fused = Trial(_before_an_addition(case), trial.options)
+    # The awkward values are in the last samples.
+    *_, awkward = (each for each in case.samples(draw) if not each.error)
+    for each in (sample, awkward):
+        if len(expected := expected_of(case, each)) == 1:
+            with_zero = replace(each, inputs=(*each.inputs, np.zeros((), expected[0].dtype)))
+            try:
+                _attempt_cut(fused, with_zero, expected)
+            except Wrong:
+                if not trial.alone(each):
+                    raise
+            fused.require_compiled()
+
+
+def strided_inputs(trial: Trial, sample: Sample, draw: Draw) -> None:
     """An input may have any strides, and may be unaligned and read-only."""
 
     def awkward(x: Array) -> Array:
@@ -76,7 +117,7 @@ def strided_inputs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> N
     trial.attempt(sample, [awkward(x) for x in feeds_of(sample)])
 
 
-def views_as_inputs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def views_as_inputs(trial: Trial, sample: Sample, draw: Draw) -> None:
     """An input may be what any other kernel of the device returns, such as a transposed view."""
     case = trial.case
 
@@ -91,7 +132,7 @@ def views_as_inputs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> 
         compare(case, run(model, feeds_of(given)), expected_of(case, sample))
 
 
-def inputs_left_unchanged(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def inputs_left_unchanged(trial: Trial, sample: Sample, draw: Draw) -> None:
     """A kernel never writes to an input: other kernels, and the caller, still need it."""
     feeds, originals = feeds_of(sample), feeds_of(sample)
     results = run(load(graph_of(trial.case, sample, echo=True), **trial.options), feeds)
@@ -101,7 +142,7 @@ def inputs_left_unchanged(trial: Trial, sample: Sample, refused: Sequence[Sample
             raise Wrong(f"changed its input {index}")
 
 
-def results_left_unchanged(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def results_left_unchanged(trial: Trial, sample: Sample, draw: Draw) -> None:
     """A result belongs to the caller: it shares memory with no feed, and with no result of another run."""
     feeds = feeds_of(sample)
     first, second = trial.attempt(sample, feeds), trial.attempt(sample)
@@ -109,7 +150,7 @@ def results_left_unchanged(trial: Trial, sample: Sample, refused: Sequence[Sampl
         raise Wrong("returned memory that a feed or a later result also uses")
 
 
-def concurrent_runs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def concurrent_runs(trial: Trial, sample: Sample, draw: Draw) -> None:
     """Many threads may launch one kernel at once."""
     model, start = trial.model(sample), Barrier(_THREADS)
     samples = [_shuffled(sample, turn) for turn in range(_THREADS)]
@@ -123,14 +164,14 @@ def concurrent_runs(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> 
         list(pool.map(serve, samples, [expected_of(trial.case, each) for each in samples]))
 
 
-def errors(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def errors(trial: Trial, sample: Sample, draw: Draw) -> None:
     """An index out of range raises `KernelError.bad_index`, and the Model works afterwards."""
-    for bad in refused:
+    for bad in (each for each in trial.case.samples(draw) if each.error):
         _attempt_cut(trial, bad)
         _attempt_cut(trial, sample)
 
 
-def leaks(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
+def leaks(trial: Trial, sample: Sample, draw: Draw) -> None:
     """Nothing is kept from one run to the next."""
     model = trial.model(sample)
 
@@ -146,7 +187,7 @@ def leaks(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
     gc.freeze()  # The collections then pass over all that exists already, and take no time.
     try:
         # A cache may still be filling: only growth that goes on and on is a leak.
-        if all(objects_kept() >= _RUNS for _ in range(8)):
+        if all(objects_kept() >= _RUNS // 2 for _ in range(8)):
             raise Wrong("keeps something alive after every run")
     finally:
         gc.unfreeze()
@@ -155,6 +196,8 @@ def leaks(trial: Trial, sample: Sample, refused: Sequence[Sample]) -> None:
 RULES: tuple[Rule, ...] = (
     changing_shapes,
     empty_tensors,
+    large_tensors,
+    fused_kernels,
     strided_inputs,
     views_as_inputs,
     inputs_left_unchanged,

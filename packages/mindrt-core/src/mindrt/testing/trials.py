@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -24,9 +25,9 @@ def graph_of(case: Case, sample: Sample, *, echo: bool = False) -> Graph:
     """With `echo`, the fed inputs follow the results as further outputs."""
     with Builder() as builder:
         operands = []
-        for index, array in enumerate(sample.inputs):
-            symbols = tuple(Symbol(f"size_{index}_{axis}") for axis in range(array.ndim))
-            fed = ValueType(array.dtype, symbols if sample.symbolic else array.shape)
+        symbols = {name: Symbol(name) for shape in sample.shapes for name in shape if isinstance(name, str)}
+        for index, (array, shape) in enumerate(zip(sample.inputs, sample.shapes, strict=True)):
+            fed = ValueType(array.dtype, tuple(symbols[size] if isinstance(size, str) else size for size in shape))
             operands.append(builder.constant(array) if index in sample.constants else builder.input(fed))
         results = (case.build or case.operator.many)(*operands, **sample.attributes)
         return builder.finish([*([results] if isinstance(results, Value) else results), *builder.inputs * echo])
@@ -43,7 +44,7 @@ def run(model: Model, feeds: Sequence[Array]) -> list[Array]:
 
 def _rounded(exact: object, dtype: DType) -> Array:
     array = np.asarray(exact)
-    if dtype in dtypes.INTEGERS:
+    if dtype in dtypes.INTEGERS and array.dtype not in dtypes.INTEGERS:
         return np.array([int(number) % 2**64 for number in array.flat], np.uint64).reshape(array.shape).astype(dtype)
     return array.astype(dtype)
 
@@ -94,21 +95,23 @@ class Trial:
     def __init__(self, case: Case, options: OptionKeywords) -> None:
         self.case = case
         self.options = options
+        self.latest: Sample | None = None
+        """The sample of the last attempt."""
         self._models: dict[Hashable, Model] = {}
 
     def model(self, sample: Sample) -> Model:
         """Raises `UnsupportedError` if the device declines."""
-        forms = (
-            (x.dtype, x.ndim if sample.symbolic else x.shape, index in sample.constants and x.tobytes())
-            for index, x in enumerate(sample.inputs)
-        )
-        key = (*forms, *sample.attributes.items())
+        forms = ((x.dtype, index in sample.constants and x.tobytes()) for index, x in enumerate(sample.inputs))
+        key = (*forms, sample.shapes, *sample.attributes.items())
         if key not in self._models:
             self._models[key] = load(graph_of(self.case, sample), **self.options)
         return self._models[key]
 
-    def attempt(self, sample: Sample, feeds: Sequence[Array] | None = None) -> list[Array]:
+    def attempt(
+        self, sample: Sample, feeds: Sequence[Array] | None = None, expected: Sequence[Array] | None = None
+    ) -> list[Array]:
         """The results, if they are right. Raises `Wrong` if not, or `UnsupportedError` if the device declines."""
+        self.latest = sample
         try:
             results = run(self.model(sample), feeds_of(sample) if feeds is None else feeds)
         except (UnsupportedError, DeviceError):
@@ -120,8 +123,14 @@ class Trial:
             raise Wrong(f"raised {type(error).__name__}: {error}{advice}") from error
         if sample.error:
             raise Wrong(f"gave a result, not an InputError that says {sample.error!r}")
-        compare(self.case, results, expected_of(self.case, sample))
+        compare(self.case, results, expected or expected_of(self.case, sample))
         return results
+
+    def require_compiled(self) -> None:
+        """A fused group that fails to compile gives right results through its body, and so would go unnoticed."""
+        for model in self._models.values():
+            if failure := re.search(r"its fused group runs unfused: .*", model.explain()):
+                raise Wrong(f"is right only because {failure[0].removesuffix(')')}")
 
     def alone(self, sample: Sample) -> Wrong | None:
         """What is wrong with a sample on a Model that has seen nothing else."""

@@ -1,5 +1,6 @@
 """The one table of operator cases, by family. References favour being plainly right over being fast."""
 
-from mindrt.testing.table import elementwise, layers, linear, movement, reductions
+from mindrt.testing.table import elementwise, groups, layers, linear, movement, reductions
 
 CASES = (*elementwise.CASES, *movement.CASES, *reductions.CASES, *linear.CASES, *layers.CASES)
+GROUPS = groups.GROUPS
