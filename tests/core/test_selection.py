@@ -10,6 +10,7 @@ from mindrt.backend import (
     DeviceFactory,
     FunctionKernel,
     FusionSupport,
+    KernelTable,
     Narrowing,
     Pass,
     ValueType,
@@ -180,3 +181,21 @@ def test_control_flow_keeps_what_the_device_cannot_store_on_the_host():
 def test_without_fallback_a_dtype_that_is_not_stored_is_named():
     with pytest.raises(mindrt.UnsupportedError, match="it stores no float64"):
         load(build(op.add, *[ValueType(dtypes.FLOAT64, (2,))] * 2), Narrow, fallback=False)
+
+
+def test_a_device_that_does_not_say_what_it_stores_is_told_to():
+    class Silent(LeastDevice):
+        def upload(self, array):
+            raise TypeError("no such dtype")
+
+    model = load(build(op.add, *[ValueType(dtypes.INT64, (2,))] * 2), Silent)
+    with pytest.raises(mindrt.UnsupportedError, match=r"could not upload int64: no such dtype.*`stores`"):
+        run(model, [np.arange(2)] * 2)
+
+
+def test_a_kernel_that_is_registered_again_loses_the_old_objection():
+    table, (node,) = KernelTable("mine"), build(op.exp, (2,)).nodes
+    table.register(op.exp, unless=lambda node: "never")(np.exp)
+    assert table.kernel(node) == Declined("never")
+    table.register(op.exp)(np.exp)
+    assert table.kernel(node).function is np.exp

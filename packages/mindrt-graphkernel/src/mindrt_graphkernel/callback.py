@@ -135,7 +135,12 @@ class CallbackImpl(Callback):
         )
 
     def set_basic_kernel_info(self, node: Node, output_layouts: Sequence[Layout]) -> None:
-        node.info = KernelInfo(self.processor(node), _layouts(node.inputs), tuple(output_layouts))
+        node.info = replace(
+            node.info or KernelInfo(),
+            device=self.processor(node),
+            input_layouts=_layouts(node.inputs),
+            output_layouts=tuple(output_layouts),
+        )
 
     def set_empty_kernel_info(self, node: Node) -> None:
         node.info = KernelInfo()

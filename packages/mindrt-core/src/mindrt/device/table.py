@@ -18,15 +18,14 @@ class KernelTable:
     def __init__(self, name: str, functions: Mapping[Operator, Function] | None = None) -> None:
         self.name = name
         self.functions = dict(functions or {})
-        self._objections: dict[Operator, Objection] = {}
+        self._objections: dict[Operator, Objection | None] = {}
 
     def register(self, *operators: Operator, unless: Objection | None = None) -> Callable[[FunctionT], FunctionT]:
         """A decorator that makes a function the kernel of `operators`, `unless` there is an objection to the node."""
 
         def add(function: FunctionT) -> FunctionT:
             self.functions.update(dict.fromkeys(operators, function))
-            if unless:
-                self._objections.update(dict.fromkeys(operators, unless))
+            self._objections.update(dict.fromkeys(operators, unless))
             return function
 
         return add
@@ -35,6 +34,6 @@ class KernelTable:
         operator = node.operator
         if operator not in self.functions:
             return Declined(f"there is no {self.name} kernel for {operator.name}")
-        if operator in self._objections and (reason := self._objections[operator](node)):
+        if (objection := self._objections.get(operator)) and (reason := objection(node)):
             return Declined(reason)
         return FunctionKernel(node, self.functions[operator], f"{self.name} {operator.name}")

@@ -8,6 +8,7 @@ import numpy as np
 
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import DeviceArray
+from mindrt.errors import UnsupportedError
 from mindrt.ir import Array, DType, ValueType
 
 
@@ -31,7 +32,13 @@ class DeviceTensor:
     def upload(array: Array, device: DeviceContext) -> DeviceTensor:
         """On `device`, or on the host if it cannot store the dtype."""
         holder = device.holder_of(array.dtype)
-        return DeviceTensor(holder.upload(array), array.dtype, array.shape, holder)
+        try:
+            return DeviceTensor(holder.upload(array), array.dtype, array.shape, holder)
+        except TypeError as error:
+            raise UnsupportedError(
+                f"the device {holder.name!r} could not upload {array.dtype}: {error}. If it cannot store that dtype, "
+                "its `stores` must say so, and such tensors then stay on the host."
+            ) from error
 
     @staticmethod
     def wrap(array: DeviceArray, device: DeviceContext, owner: object = None) -> DeviceTensor:

@@ -59,8 +59,8 @@ def to_device(
     `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
     """
     wanted = declared.dtype
-    if wanted is not None and type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL:
-        return DeviceTensor(device.upload(feed), wanted, feed.shape, device)
+    if type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL:
+        return DeviceTensor.upload(feed, device)
     try:
         tensor = _convert(feed, declared, device, main)
     except InputError as error:
