@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import re
+import sys
 
 import numpy as np
 from hypothesis import given, settings
@@ -20,8 +21,15 @@ TOLERANCES = {dtypes.FLOAT16: 4e-3, dtypes.BFLOAT16: 3e-2, dtypes.FLOAT32: 2e-5,
 FILLER = 0xFF
 """As a float these bytes are NaN, so a stray read spoils the result."""
 
-_protect = ctypes.CDLL(None).mprotect
-_protect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+
+def forbid(address):
+    """Make any touch of the page at `address` a fault."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access = 1
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(ctypes.c_int()))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 class GuardedDevice(NativeDevice):
@@ -48,7 +56,7 @@ class GuardedDevice(NativeDevice):
         end = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
         pages[:end] = FILLER
-        assert _protect(pages.ctypes.data + end, mmap.PAGESIZE, 0) == 0
+        forbid(pages.ctypes.data + end)
         vars(self).setdefault("guards", []).append(pages[: end - size])
         return pages[end - size : end].view(dtype).reshape(shape)
 

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +41,6 @@ def compilations(monkeypatch):
 def test_a_warm_cache_does_not_even_write_the_code(tmp_path, compilations, monkeypatch):
     cache = DiskCache(tmp_path / "kernels")
     assert compilations(cache) > 0
-    assert cache.directory.stat().st_mode & 0o077 == 0
     monkeypatch.setattr(jit.Code, "source", None)
     assert compilations(cache) == 0
 
@@ -59,17 +60,84 @@ def test_each_damaged_file_is_rebuilt(tmp_path, compilations, damage):
     assert compilations(cache) == 0
 
 
-def test_a_cache_that_cannot_be_made_is_done_without(tmp_path, compilations):
+@pytest.mark.parametrize("folder", ["file", "file/kernels"])
+def test_a_cache_that_cannot_be_made_is_done_without_and_reported_once(tmp_path, compilations, caplog, folder):
     (tmp_path / "file").touch()
-    assert compilations(DiskCache(tmp_path / "file" / "kernels")) > 0
+    assert compilations(DiskCache(tmp_path / folder)) > 1
+    (message,) = caplog.messages
+    assert repr(str(tmp_path / folder)) in message
 
 
-def test_files_that_others_could_write_are_not_run(tmp_path):
+@pytest.mark.skipif(sys.platform == "win32", reason="has no modes")
+@pytest.mark.parametrize("opened", [".", "key"])
+def test_files_that_others_could_write_are_not_run(tmp_path, caplog, opened):
     cache = DiskCache(tmp_path / "kernels")
     cache.write("key", b"code")
     assert cache.read("key") == b"code"
-    cache.directory.chmod(0o777)
+    (cache.directory / opened).chmod(0o775)
+    assert cache.read("key") is cache.read("key") is None
+    (message,) = caplog.messages
+    assert "other users can write" in message and "775" in message
+
+
+@pytest.fixture
+def public_folder():
+    if sys.platform == "win32" or os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+@contextmanager
+def as_user(user):
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+def test_what_root_compiled_serves_another_user(public_folder, compilations, caplog):
+    cache = DiskCache(public_folder / "mindrt" / "kernels")
+    assert compilations(cache) > 0
+    with as_user(1234):
+        assert compilations(cache) == 0
+        assert not caplog.messages
+        assert compilations(cache, host_target("neon" if host_target().lanes > 4 else "avx2")) > 0
+    (message,) = caplog.messages
+    assert "cannot take new kernels" in message and "Permission denied" in message
+
+
+def test_what_another_user_compiled_is_private_and_refused(public_folder, caplog):
+    os.chown(public_folder, 1234, -1)
+    cache = DiskCache(public_folder / "kernels")
+    with as_user(1234):
+        cache.write("key", b"code")
+        assert cache.read("key") == b"code"
+    assert cache.directory.stat().st_mode & 0o077 == 0
     assert cache.read("key") is None
+    assert "belongs to user 1234" in caplog.text
+
+
+KILLED_WRITER = """
+import pathlib, resource, signal, sys
+from mindrt_cpu.native.cache import DiskCache
+
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+DiskCache(pathlib.Path(sys.argv[1])).write("key", bytes(1000))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_a_writer_that_is_killed_leaves_only_a_miss(tmp_path):
+    cache = DiskCache(tmp_path / "kernels")
+    assert subprocess.run([sys.executable, "-B", "-c", KILLED_WRITER, cache.directory]).returncode < 0
+    assert cache.read("key") is None
+    cache.write("key", bytes(1000))
+    assert (cache.read("key"), os.listdir(cache.directory)) == (bytes(1000), ["key"])
 
 
 def test_the_cache_is_bounded(tmp_path):
@@ -112,7 +180,7 @@ def test_llvm_leaves_resident_memory_and_still_compiles():
 
 
 CROWD = """
-import os, sys, threading
+import contextlib, os, sys, threading
 import numpy as np
 import mindrt
 from mindrt import operators as op
@@ -128,7 +196,7 @@ def damage_and_serve(finished):
     folder = os.path.join(os.environ["MINDRT_CACHE_DIR"], "cpu-kernels")
     while not finished.is_set():
         for name in os.listdir(folder):
-            if name.startswith("mindrt_"):
+            with contextlib.suppress(FileNotFoundError):
                 os.truncate(os.path.join(folder, name), 100)
         serve()
         with jit._lock:

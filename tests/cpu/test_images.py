@@ -4,8 +4,10 @@ import ctypes
 import gc
 import json
 import math
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from mindrt_cpu.runtime import processor
 from mindrt_cpu.runtime.host import TARGET_VARIABLE, can_run, host_target, runnable_targets
 from mindrt_cpu.runtime.image import PAGE_BYTES, map_file, map_image
 from mindrt_cpu.runtime.target import TARGETS, X86
+from tests.cpu.test_availability import denying_executable_memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -73,6 +76,23 @@ def test_an_image_runs_from_a_file(tmp_path, offset):
         assert str(path) not in Path("/proc/self/maps").read_text()
 
 
+@dataclass(frozen=True)
+class DeepStack:
+    """The first thing that it touches is many pages below the top of the stack."""
+
+    def emit(self, k):
+        (number,) = k.parameters(1)
+        words = k.stack(INT64, 20_000)
+        with k.loop(0, 20_000) as place:
+            words[place] = place * 2
+        k.give(words[number])
+
+
+def test_a_large_frame_grows_the_stack_of_a_new_thread():
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(call, Compiler(host_target()).routine(DeepStack())).result() == 14
+
+
 def test_a_cut_file_is_refused(tmp_path):
     image, _ = linked()
     (tmp_path / "code").write_bytes(image.code[:-1])
@@ -116,6 +136,12 @@ def run_alone(folder, preamble=""):
 
 def test_running_needs_no_llvm_and_no_generator(tmp_path):
     run_alone(tmp_path)
+
+
+def test_a_file_runs_where_memory_may_not_be_made_executable(tmp_path):
+    if os.name != "posix" or os.statvfs(tmp_path).f_flag & getattr(os, "ST_NOEXEC", 0):
+        pytest.skip("the temporary folder cannot hold code")
+    run_alone(tmp_path, denying_executable_memory())
 
 
 @on_linux

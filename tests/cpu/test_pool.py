@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -107,6 +109,31 @@ def test_concurrent_callers_never_mix():
 
     with ThreadPoolExecutor(4) as callers:
         assert all(callers.map(count, range(2, 60)))
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_the_pool_makes_do_with_the_threads_that_start(monkeypatch, allowed):
+    starts = [threading.Thread.start] * allowed
+
+    def start(thread):
+        if not starts:
+            raise RuntimeError("can't start new thread")
+        starts.pop()(thread)
+
+    fresh = pool.Pool(4)
+    monkeypatch.setattr(tape, "process_pool", lambda: fresh)
+    monkeypatch.setattr(threading.Thread, "start", start)
+    words = np.array([0, 1 + allowed, *[0] * 50])
+    run(record(Meet(50)), words, threads=4)
+    assert (words[0], len(set(words[2:]))) == (50, 1 + allowed)
+
+
+def test_workers_wake_from_their_sleep():
+    for _ in range(3):
+        words = np.array([0, 3, 0, 0, 0])
+        run(record(Meet(3)), words, threads=3)
+        assert len(set(words[2:])) == 3
+        time.sleep(0.02)
 
 
 def test_a_fault_names_its_step_and_stops_the_tape():

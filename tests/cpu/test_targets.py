@@ -1,4 +1,4 @@
-"""Every kind of kernel compiles for every target, to that target's own vector instructions."""
+"""Every kind of kernel compiles and links for every target, to that target's own vector instructions."""
 
 import re
 
@@ -8,7 +8,7 @@ import pytest
 from mindrt import operators as op
 from mindrt.ir import dtypes
 from mindrt_cpu.native import kernels
-from mindrt_cpu.native.jit import assembly, write_routine
+from mindrt_cpu.native.jit import Compiler, assembly, link, write_routine
 from mindrt_cpu.native.pool import Share, Work
 from mindrt_cpu.native.program import KernelCode, compile_program
 from mindrt_cpu.native.target import TARGETS
@@ -24,6 +24,7 @@ INSTRUCTIONS = {
     "neon": (r"fmla\s+v\d+\.4s", r"smull|smlal"),
     "baseline": (r"mulps.*xmm", r"pmaddwd.*xmm"),
 }
+TYPES = "float32[n, 32]", "float32[1, 2, t, 16]", "int64[m]", "uint8[n, 32]"
 HALF = np.full((32, 40), 0.1, np.float16)
 
 
@@ -63,7 +64,7 @@ def test_kernels_compile_for(name, monkeypatch):
     monkeypatch.setattr(
         kernels, "compile_program", lambda it, *rest: descriptions.append(it) or compile_program(it, *rest)
     )
-    load_guarded(graph_of(everything, "float32[n, 32]", "float32[1, 2, n, 16]", "int64[m]", "uint8[n, 32]"), tiles=name)
+    load_guarded(graph_of(everything, *TYPES), tiles=name)
     load_guarded(graph_of(lambda x: op.matmul(x, HALF.astype(np.float32)), "float32[n, 32]"), name, precision="int8")
 
     def symbol_of(routine):
@@ -87,3 +88,6 @@ def test_kernels_compile_for(name, monkeypatch):
     for instruction in INSTRUCTIONS[name]:
         assert re.search(instruction, text), instruction
     assert not re.search(r"(call\w*|bl)\s+__", text), "users may have no compiler's support library"
+    image = link(compile_program(it, Compiler(target)).function for it in descriptions)
+    assert len(image.manifest.symbols) > len({type(it) for it in descriptions})
+    assert "sinf" in image.manifest.imports

@@ -1,7 +1,5 @@
 """mindrt's CPU backend. This is its entry point, which imports the kernels only when the device is opened."""
 
-import os
-
 from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, Pass, hookimpl
 from mindrt_cpu.group_norm import normalise_groups_by_channel
 
@@ -10,11 +8,12 @@ _SWITCHES = ("native", "winograd")
 
 
 def _open(options: Options) -> DeviceContext:
+    from mindrt_cpu.availability import can_generate_code, wants_native
+
     for name in _SWITCHES:
         if (setting := options.device_options.get(name, True)) not in (True, False):
             raise InputError(f"the device option {name!r} must be True or False, not {setting!r}.")
-    # The pool is written on POSIX threads.
-    if options.device_options.get("native", os.name == "posix"):
+    if wants_native(options) and can_generate_code():
         from mindrt_cpu.native.device import NativeDevice
 
         return NativeDevice(options)

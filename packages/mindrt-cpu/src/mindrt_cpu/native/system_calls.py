@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from mindrt_cpu.native.codegen import INT32, INT64, Code, Pointer, Value
 from mindrt_cpu.runtime.target import WINDOWS
 
@@ -22,6 +24,14 @@ def now(k: Code) -> Value:
         return seconds * _NANOSECONDS + ticks * _NANOSECONDS // reading[1]
     k.call_symbol("clock_gettime", INT32, k.constant(_MONOTONIC_CLOCKS[k.target.system], INT32), reading)
     return reading[0] * _NANOSECONDS + reading[1]
+
+
+@dataclass(frozen=True)
+class ReadClock:
+    """`()`: the time. It is the least function that calls the system."""
+
+    def emit(self, k: Code) -> None:
+        k.give(now(k))
 
 
 def offer_core(k: Code) -> None:

@@ -74,11 +74,11 @@ class Pool:
 
     def _start_worker(self, number: int, function: Function) -> None:
         scratch = Pages(SCRATCH_BYTES)
+        # Workers outlive the interpreter's shutdown, which must not free what they use.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, function, scratch)))
         work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(function.address)
         arguments = (self.address, number, scratch.address)
         threading.Thread(target=work, args=arguments, name=f"mindrt-cpu-{number}", daemon=True).start()
-        # Workers outlive the interpreter's shutdown, which must not free what they use.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, function, scratch)))
         self._threads = number + 1
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import re
 import sys
 import sysconfig
@@ -66,9 +67,7 @@ def architecture() -> str:
     if sys.platform == "win32":
         name = sysconfig.get_platform().removeprefix("win-")
     else:
-        from os import uname
-
-        name = uname().machine
+        name = os.uname().machine
     if sys.maxsize < 2**32:
         return f"32-bit {name}"
     return {"amd64": X86, "arm64": ARM}.get(name, name)

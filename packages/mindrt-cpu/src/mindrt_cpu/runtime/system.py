@@ -23,10 +23,7 @@ class Pages:
     """Zeroed memory that costs nothing until it is touched, and that a forked child does not share."""
 
     def __init__(self, size: int) -> None:
-        if sys.platform == "win32":
-            self._pages = mmap.mmap(-1, size)
-        else:
-            self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self._pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from mindrt_cpu.native.codegen.pointers import CACHE_LINE, Pointer
 from mindrt_cpu.native.codegen.types import INT64, Type
 from mindrt_cpu.native.codegen.values import Index, Value, Variable, minimum
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.target import WINDOWS, Target
 
 _ODDS = {
     None: "",
@@ -40,10 +40,12 @@ class Code:
         """Where the latest `when` ended, and the label that it skips to."""
 
     def source(self, symbol: str) -> str:
+        # Windows grows a stack only a page at a time. On x86-64, LLVM probes each page without being asked.
+        probes = '"probe-stack"="inline-asm" ' if self.target.is_arm and self.target.system == WINDOWS else ""
         return "\n".join(
             [
                 *self._declarations.values(),
-                f"define i64 @{symbol}({', '.join(self._parameters)}) nounwind "
+                f"define i64 @{symbol}({', '.join(self._parameters)}) nounwind {probes}"
                 f'"min-legal-vector-width"="{self.target.lanes * 32}" {{',
                 *self._allocations,
                 *self._lines,

@@ -163,7 +163,7 @@ def allocate_weights(shape: tuple[int, ...], dtype: DType) -> Array:
     with suppress(IndexError):
         room = _spare.pop()
     if room.size < size:
-        pages = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE, access=mmap.ACCESS_COPY)
         with suppress(AttributeError, OSError):  # Only Linux has them, and only if it was built so.
             pages.madvise(mmap.MADV_HUGEPAGE)
         room = np.frombuffer(pages, np.uint8)

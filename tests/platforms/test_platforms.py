@@ -1,0 +1,55 @@
+"""The native kernels, the pool and MiniLM really run on other processors and on Windows."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from benchmarks import zoo
+from mindrt_cpu.runtime.host import host_target
+from tests.platforms import guests
+
+pytestmark = pytest.mark.slow
+
+PLATFORMS = {
+    "arm-with-dot-products": (partial(guests.arm_linux, "neoverse-n1"), "neon-dot"),
+    "arm-without-dot-products": (partial(guests.arm_linux, "cortex-a72"), "neon"),
+    "x86-without-avx": (partial(guests.x86_linux, "Nehalem"), "baseline"),
+    "windows": (guests.windows, None),
+}
+"""Each one's guest, and the target that it must select. wine runs on this machine's own processor."""
+TESTS = (
+    "tests/platforms/in_guest.py",
+    "tests/cpu/test_pool.py",
+    "tests/cpu/test_images.py::test_an_image_runs_from_a_file",
+    "tests/cpu/test_images.py::test_a_large_frame_grows_the_stack_of_a_new_thread",
+    "tests/cpu/test_cache.py::test_each_damaged_file_is_rebuilt",
+)
+# A process that qemu's guest starts would not be emulated.
+LEFT_OUT = "not forked"
+
+
+@pytest.fixture(scope="module")
+def minilm_result(tmp_path_factory):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    feeds = zoo.feeds("minilm", 2, 5)
+    (result,) = onnxruntime.InferenceSession(zoo.path("minilm")).run(None, feeds)
+    path = tmp_path_factory.mktemp("minilm") / "known.npz"
+    np.savez(path, result=result, **feeds)
+    return path
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_native_code_runs_on(platform, minilm_result, tmp_path, monkeypatch):
+    monkeypatch.delenv("MINDRT_CPU_TARGET", raising=False)
+    start, target = PLATFORMS[platform]
+    printed = start().run(
+        tmp_path,
+        *("-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=4", "-k", LEFT_OUT, *TESTS),
+        EXPECTED_TARGET=target or host_target().name,
+        MINILM=str(zoo.path("minilm").resolve()),
+        MINILM_RESULT=str(minilm_result),
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+    )
+    print(printed)
+    assert " passed" in printed and " skipped" not in printed
