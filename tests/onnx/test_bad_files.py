@@ -176,8 +176,21 @@ def test_the_hub_cache_opens_no_other_way_out(tmp_path):
         refused(with_entries(path.parent / "model.onnx", location=location), "leads out of the model's folder")
 
 
+def test_a_linked_model_may_have_its_data_where_it_really_lies(tmp_path):
+    real, links = save_apart(tmp_path / "store"), tmp_path / "links"
+    links.mkdir()
+    for name in ("model.onnx", "weights.bin"):
+        (links / name).symlink_to(real.parent / name)
+    assert_same(run(links / "model.onnx", FEEDS), EXPECTED)
+    (real.parent / "weights.bin").rename(tmp_path / "outside.bin")
+    (real.parent / "weights.bin").symlink_to(tmp_path / "outside.bin")
+    refused(links / "model.onnx", "leads out of the model's folder")
+
+
 def test_external_ranges(tmp_path):
     path = save_apart(tmp_path)
+    assert_same(run(with_entries(path, length=0), FEEDS), EXPECTED)
+    refused(with_entries(path, length=0, offset=4), "past the end of that file")
     refused(with_entries(path, offset=4), "past the end of that file")
     refused(with_entries(path, length=2**60), "past the end of that file")
     refused(with_entries(path, length=8), "but its data has 8")

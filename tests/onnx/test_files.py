@@ -1,6 +1,8 @@
 """Files as people have them."""
 
+import errno
 import gc
+import io
 import os
 import pickle
 import sys
@@ -153,6 +155,25 @@ def test_a_dropped_source_leaves_no_file_open():
 def test_no_temporary_folder_is_needed(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert_same(run(lookup(), FEEDS, device_options={"native": False}), EXPECTED)
+
+
+@pytest.mark.parametrize("room", [0, 100_000, 2**20 + 2**16 - 10, 2**21])
+def test_weights_that_outgrow_the_temporary_folder(room, tmp_path, monkeypatch):
+    class Cramped(io.FileIO):
+        def write(self, data):
+            if self.tell() >= room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data[: room - self.tell()])
+
+    file = io.BufferedRandom(Cramped(tmp_path / "store", "w+"))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: file)
+    source, weights = model("g () => (a, b) {}"), [np.arange(2**13), -np.arange(2**18)]
+    source.graph.initializer.extend(map(numpy_helper.from_array, weights, "ab"))
+    loaded = mindrt.load(source)
+    monkeypatch.undo()
+    assert file.closed
+    for each in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert_same(list(each.run({}).values()), weights)
 
 
 @pytest.mark.parametrize("code", DTYPES)

@@ -21,7 +21,8 @@ class ExternalData:
         location = entries.get("location", "")
         where = f"{what} keeps its data in {location!r}"
         identity, whole = self._find(location, where)
-        offset, length = _count(entries, "offset", 0, where), _count(entries, "length", expected, where)
+        offset = _count(entries, "offset", where)
+        length = _count(entries, "length", where) or expected  # some writers give 0 for a length that they do not know
         if offset + length > whole.length:
             raise ModelError(
                 f"{where}, at bytes {offset} to {offset + length}, past the end of that file of {whole.length} bytes. "
@@ -43,11 +44,13 @@ class ExternalData:
 class ExternalFiles(ExternalData):
     """The files beside a model. One is open at a time, since some models have a file for each tensor."""
 
-    def __init__(self, folder: Path, fetch: Callable[[str], object] | None = None) -> None:
-        """`fetch` brings a file that is missing from `folder`."""
+    def __init__(self, model: Path, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` brings a file that is missing from the model's folder."""
         super().__init__()
         self._fetch = fetch
-        self._folder = Path(os.path.realpath(folder))
+        self._folder = Path(os.path.realpath(model.parent))
+        self._linked_folder = Path(os.path.realpath(model)).parent
+        """Where the model really lies if it is a link. Links to its data may lead there too."""
         self._last: tuple[Path, Span] | None = None
 
     def _find(self, location: str, where: str) -> tuple[Hashable, Span]:
@@ -63,7 +66,11 @@ class ExternalFiles(ExternalData):
         if self._fetch and named.is_relative_to(self._folder) and not os.path.exists(named):
             self._fetch(location)
         path = Path(os.path.realpath(named))
-        inside = path.is_relative_to(self._folder) or path.parent == _hub_blobs(self._folder)
+        inside = (
+            path.is_relative_to(self._folder)
+            or path.is_relative_to(self._linked_folder)
+            or path.parent == _hub_blobs(self._folder)
+        )
         if not (inside and named.is_relative_to(self._folder)):
             raise ModelError(f"{where}, which leads out of the model's folder. External data must lie within it.")
         return path
@@ -99,10 +106,8 @@ def _hub_blobs(folder: Path) -> Path | None:
     return None
 
 
-def _count(entries: dict[str, str], key: str, default: int, where: str) -> int:
-    text = entries.get(key)
-    if text is None:
-        return default
+def _count(entries: dict[str, str], key: str, where: str) -> int:
+    text = entries.get(key, "0")
     if not (text.isascii() and text.isdigit() and len(text) <= 20):
         raise ModelError(f"{where}, but its {key} is {text[:40]!r}, not a number of bytes.")
     return int(text)

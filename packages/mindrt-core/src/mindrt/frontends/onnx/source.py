@@ -72,7 +72,7 @@ def open_source(source: object, options: Options | None = None) -> OnnxSource | 
         if not path.is_file():
             reason = "it is not a file; name the model's .onnx file" if path.exists() else "there is no such file"
             raise ModelError(f"cannot load {name!r}: {reason}.")
-        with path.open("rb") as file, closing(ExternalFiles(path.parent, fetch)) as external:
+        with path.open("rb") as file, closing(ExternalFiles(path, fetch)) as external:
             return _read(Span(file, 0, path.stat().st_size), external, repr(name))
     except OSError as error:
         raise ModelError(f"cannot load {name[:1000]!r}: {error.strerror}.") from error

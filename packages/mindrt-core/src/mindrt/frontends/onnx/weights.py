@@ -1,13 +1,15 @@
 """Keeps a model's large tensors out of memory, yet safe from changes to the model's file.
 
 They are copied, aligned, into a temporary file that has no name. A graph's constants are views of its mapping: a page
-takes memory only once it is read, and is given back when the constant is dropped.
+takes memory only once it is read, and is given back when the constant is dropped. Containers often have a small
+temporary folder, or none that can be written to, and there the tensors stay in memory.
 """
 
 import io
 import math
 import mmap
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import BinaryIO
@@ -55,7 +57,6 @@ class WeightStore:
         try:
             file: BinaryIO = tempfile.TemporaryFile(prefix="mindrt-")  # noqa: SIM115 (it lives as long as the store)
         except OSError:
-            # Containers often have no folder that can be written to.
             file = io.BytesIO()
         finalize(self, file.close)
         return file
@@ -72,19 +73,28 @@ class WeightStore:
     def add(self, span: Span) -> int:
         """Copy bytes in, and return their offset. Each tensor starts a page, so that no two share one."""
         offset = self._size + -self._size % mmap.PAGESIZE
-        self._file.seek(offset)
         for start in range(0, span.length, _CHUNK):
             chunk = span.read(start, min(_CHUNK, span.length - start))
             try:
-                self._file.write(chunk)
-                self._file.flush()
-            except OSError as error:
-                raise ModelError(
-                    f"the weights cannot be copied to {tempfile.gettempdir()!r}: {error.strerror}. "
-                    "Set TMPDIR to a folder that has room for them."
-                ) from error
-        self._size = offset + span.length
+                self._write(offset + start, chunk)
+            except OSError:
+                self._move_to_memory()
+                self._write(offset + start, chunk)
         return offset
+
+    def _write(self, offset: int, chunk: bytes) -> None:
+        self._file.seek(offset)
+        self._file.write(chunk)
+        self._file.flush()
+        self._size = offset + len(chunk)
+
+    def _move_to_memory(self) -> None:
+        """Give up a file that can grow no further, and leave its room to others."""
+        written = self._mapped()[: self._size]
+        with suppress(OSError):  # closing tries the failed write once more
+            self._file.close()
+        self._file = io.BytesIO(written)
+        self._memory = b""
 
     def view(self, offset: int, dtype: DType, count: int) -> Array:
         memory = self._mapped()
