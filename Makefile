@@ -2,22 +2,28 @@
 
 PYTHON ?= python3
 TOX := .venvs/tox/bin/tox
-# tox finds pyenv's other Pythons only when their folders are on the path.
-PYENV_FOLDERS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[123]*/bin)
 SPACE := $(subst ,, )
-export PATH := $(PATH)$(if $(PYENV_FOLDERS),:$(subst $(SPACE),:,$(PYENV_FOLDERS)))
+# pyenv hides the Pythons that are not selected, both from tox and from `PYTHON=python3.13`. The selected one stays first.
+PYENV_FOLDERS := $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[123]*/bin)
+ifneq ($(PYENV_FOLDERS),)
+export PATH := $(PATH):$(subst $(SPACE),:,$(PYENV_FOLDERS))
+export PYENV_VERSION := $(subst $(SPACE),:,$(strip $(shell pyenv version-name 2>/dev/null) $(notdir $(PYENV_FOLDERS:/bin=))))
+endif
+# Named after the Python, so that asking for another one makes the environment anew.
+DEMO_READY := .venvs/demo/ready-$(subst /,-,$(PYTHON))
 # The GPU targets install nothing: they use the Torch and Triton that $(PYTHON) has.
 SOURCES := $(subst $(SPACE),:,$(wildcard $(CURDIR)/packages/*/src))
 
 .PHONY: demo test test-all bench test-gpu bench-gpu clean
 
-demo: .venvs/demo/ready
+demo: $(DEMO_READY)
 	.venvs/demo/bin/python examples/demo.py
 
 test: $(TOX)
 	$(TOX) run-parallel --parallel 2 --parallel-no-spinner $(ARGS)
 
 test-all: test
+	$(TOX) run-parallel --parallel 2 --parallel-no-spinner -e 'py{311,313}-{core,cpu},py{311,312,313}-graphkernel'
 	$(TOX) run -e slow
 
 bench: $(TOX)
@@ -37,8 +43,8 @@ $(TOX):
 	.venvs/tox/bin/pip install --quiet 'tox>=4.23'
 
 # The examples use the API of tokenizers before 1.0.
-.venvs/demo/ready: $(wildcard packages/*/pyproject.toml)
-	$(PYTHON) -m venv .venvs/demo
+$(DEMO_READY): $(wildcard packages/*/pyproject.toml)
+	$(PYTHON) -m venv --clear .venvs/demo
 	.venvs/demo/bin/pip install --quiet -e 'packages/mindrt-core[hub]' -e packages/mindrt-cpu \
 		-e packages/mindrt-graphkernel 'tokenizers<1'
 	touch $@

@@ -27,8 +27,11 @@ def examples_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
+    source = "\n".join(examples_of(page))
+    if "torch" in source:
+        pytest.importorskip("torch")
     script = tmp_path / "examples.py"
-    script.write_text("\n".join(examples_of(page)), encoding="utf-8")
+    script.write_text(source, encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mindrt
+from tests import least_backend
 from tests.smoke.tiny import tiny_feeds, tiny_model, tiny_reference
 
 pytestmark = pytest.mark.smoke
@@ -42,6 +43,17 @@ def test_a_model_runs_at_any_shape(device, strategy):
         feeds = tiny_feeds(*shape)
         np.testing.assert_allclose(model.submit(feeds).result()["weights"], tiny_reference(feeds), atol=1e-5)
     assert model.stats().compiles == compiles
+
+
+@pytest.mark.parametrize("device", USABLE or ["least"])
+def test_a_real_export(device):
+    """Without a backend's package, core runs it on a backend of a few lines."""
+    model = mindrt.load("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", device=device, plugins=[least_backend])
+    ids = np.array([[101, 7592, 2088, 102]])  # "hello world"
+    states = model.run({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)})
+    by_onnxruntime = [[0.17644, -0.00521], [-0.45138, 0.77457], [-0.10105, 0.14189], [-0.41380, -0.21929]]
+    np.testing.assert_allclose(states["last_hidden_state"][0][:, [0, -1]], by_onnxruntime, atol=1e-4)
+    assert ("native tape" in model.explain()) == (device == "cpu")
 
 
 @pytest.mark.skipif("cpu" not in USABLE, reason="needs mindrt-cpu")

@@ -1,6 +1,7 @@
 """Small graphs, their feeds, and the comparison with Torch's plain kernels on the host."""
 
 import numpy as np
+import pytest
 
 import mindrt
 from mindrt import operators as op
@@ -34,6 +35,7 @@ def run(model, arrays, **options):
 
 def plain(graph):
     """The reference: one Torch kernel for each node. The operator table holds those to NumPy."""
+    pytest.importorskip("torch")
     return mindrt.load(graph, device="torch-cpu", fuse=False)
 
 
