@@ -56,7 +56,7 @@ def add_bounded_byte_dots(total: Value, left: Value, right: Value) -> Value:
     """`add_byte_dots` for any target that has `left_bytes`. Without a dot product, `right` keeps within PAIR_BOUND."""
     if total.code.target.dot_dtype:
         return add_byte_dots(total, left, right)
-    return add_neighbours(total, dot_byte_pairs(left, right))
+    return in_order(add_neighbours(total, dot_byte_pairs(left, right)))
 
 
 def dot_byte_pairs(left: Value, right: Value) -> Value:
@@ -72,6 +72,16 @@ def dot_byte_pairs(left: Value, right: Value) -> Value:
 def add_neighbours(total: Value, pairs: Value) -> Value:
     """`total` plus each lane's two int16."""
     return total + dot_pairs(pairs, pairs.like(1))
+
+
+def in_order(total: Value) -> Value:
+    """A running sum, computed where it is written. LLVM would regroup unrolled steps, and run out of registers."""
+    k = total.code
+    register_bits = 512 if "+avx512bw" in k.target.features else 256 if "+avx2" in k.target.features else 128
+    if total.type.lanes * total.type.bits > register_bits:
+        return total
+    constraints = "=w,0" if k.target.is_arm else "=v,0"
+    return k.value(total.type, f'call {total.type} asm sideeffect "", "{constraints}"({total})')
 
 
 def _even_and_odd(bytes: Value) -> tuple[Value, Value]:

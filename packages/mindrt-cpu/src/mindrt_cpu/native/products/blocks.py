@@ -24,6 +24,8 @@ _STRIP_ROWS = 24
 _LEAST_WORK = 100_000
 """Multiply-adds that are worth handing to another thread."""
 _CHUNKS_PER_THREAD = 16
+_STEPS_BETWEEN_CHECKS = 4096
+"""The largest block takes a few milliseconds for so many."""
 _WIDEST_SUM = 8
 """Bytes."""
 
@@ -163,6 +165,7 @@ class _Span:
 def _depths(k: KernelCode, depth: Value, most_steps: int) -> Iterator[_Span]:
     # An empty depth still takes one turn, which gives zeros.
     with k.loop(0, maximum(depth, 1), most_steps) as start:
+        k.checkpoint_every(_STEPS_BETWEEN_CHECKS, start, most_steps)
         length = minimum(depth - start, most_steps)
         yield _Span(start, length, (start + length).equals(depth))
 

@@ -12,6 +12,7 @@ panel's has words that each hold a column's next few depths, then the columns' s
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -32,7 +33,7 @@ from mindrt_cpu.native.codegen import (
     Variable,
     multiply_add,
 )
-from mindrt_cpu.native.codegen.dots import add_byte_dots, add_neighbours, dot_byte_pairs
+from mindrt_cpu.native.codegen.dots import add_byte_dots, add_neighbours, dot_byte_pairs, in_order
 from mindrt_cpu.native.loops.steps import Epilogue, element_of
 from mindrt_cpu.native.products import byte_dots, few_bits
 from mindrt_cpu.native.products.blocks import BLOCK_ROWS, split_product
@@ -48,9 +49,12 @@ _UNROLLED_DEPTHS = 32
 """So many products of a byte with 4 bits, half of them to each sum, also fit 16 bits."""
 _SPAN_DEPTHS = 512
 """An expanded panel of this depth stays in the nearest cache."""
-_MOST_THIN_ROWS = 3
+_MOST_THIN_ROWS = 8
 """More rows repay expanding the weights to bytes."""
+_THIN_TILE_ROWS = 4
+"""It leaves registers for unpacking the weights."""
 _BYTES_AHEAD = 4096
+_DEPTHS_BETWEEN_CHECKS = 16384
 
 
 @dataclass(frozen=True)
@@ -185,7 +189,8 @@ class _MultiplyBlocks:
             totals.append([k.variable(start.broadcast(lanes)) for _ in range(0, width, lanes)])
         in_pairs = not k.target.dot_dtype and format.bits < 8
         unrolled = min(format.depths, _UNROLLED_DEPTHS) // (4 * format.parts)
-        with k.loop(0, format.words, unrolled) as first:
+        # LLVM would keep a loop of one turn, and a second pointer to each row with it.
+        with k.loop(0, format.words, unrolled) if unrolled < format.words else nullcontext(k.index(0)) as first:
             for line in range(self.lines_ahead):
                 (k.pointer(ahead, UINT8) + line * CACHE_LINE).prefetch(level=2)
             ahead += self.lines_ahead * CACHE_LINE
@@ -197,10 +202,10 @@ class _MultiplyBlocks:
                         numbers = record.cast(INT32)[word * format.parts + part].broadcast(lanes)
                         for total, vector in zip(row, weights, strict=True):
                             if not in_pairs:
-                                total.set(add_byte_dots(total.get(), vector, numbers))
+                                total.set(in_order(add_byte_dots(total.get(), vector, numbers)))
                             else:
                                 more = dot_byte_pairs(vector, numbers)
-                                pairs[total] = pairs[total] + more if total in pairs else more
+                                pairs[total] = in_order(pairs[total] + more if total in pairs else more)
             for total, short in pairs.items():
                 total.set(add_neighbours(total.get(), short))
         return totals
@@ -238,6 +243,8 @@ class ByteBlockProduct:
         results = BatchResults(k, self.epilogue, block.batch, is_whole=self.shape[-1] % width == 0)
         sums, left = k.scratch(FLOAT32, BLOCK_ROWS * width), self.left.at(k, *block.batch, block.first_row)
         with k.blocks(block.first_column, block.first_column + block.columns, width) as (column, count):
+            if self.blocks * self.format.depths > _DEPTHS_BETWEEN_CHECKS:
+                k.checkpoint()
             panel = k.memory(self.panels) + column * (self.blocks * self.format.panel_record(1))
             with k.loop(0, block.rows) as row:
                 (sums + row * width).store(k.constant(0, FLOAT32.times(width)))
@@ -252,7 +259,7 @@ class ByteBlockProduct:
     def _multiply_thin(self, k: KernelCode, sums: Pointer, left: Pointer, rows: Value, panel: Pointer) -> None:
         turns = max(self.format.depths // _UNROLLED_DEPTHS, 1)
         lines = -(-self.format.panel_record(k.target.panel_width) // (turns * CACHE_LINE))
-        routine, pitch = _MultiplyBlocks(self.format, _MOST_THIN_ROWS, lines), k.size(self.left.strides[-2])
+        routine, pitch = _MultiplyBlocks(self.format, _THIN_TILE_ROWS, lines), k.size(self.left.strides[-2])
         k.call(routine, sums, left, pitch, rows, panel, self.blocks, panel + _BYTES_AHEAD)
 
     def _multiply_expanded(self, k: KernelCode, sums: Pointer, left: Pointer, rows: Value, panel: Pointer) -> None:

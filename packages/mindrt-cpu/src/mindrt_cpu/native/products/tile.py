@@ -179,8 +179,7 @@ class _MultiplyPanel:
         k = panel.code
         step_elements = k.target.panel_width * depths_per_step(self.element)
         # LLVM would reassociate the sums of unrolled steps in pairs, and run out of registers.
-        is_one_instruction = self.element.is_float or (self.element == FOUR_BYTES and k.target.dot_dtype)
-        unrolled = _UNROLLED if is_one_instruction else 1
+        unrolled = _UNROLLED if depths_per_step(self.element) == 1 else 1
         whole = depth & -unrolled
         # A low tile has too few sums to hide their latency, so a second one takes every other step.
         is_low = unrolled > 1 and 2 * len(rows) < _most_rows(k, self.element)
