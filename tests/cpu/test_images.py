@@ -15,7 +15,7 @@ import pytest
 
 from mindrt.backend import DeviceError, InputError
 from mindrt_cpu.native.codegen import FLOAT64, INT64
-from mindrt_cpu.native.jit import Compiler, link
+from mindrt_cpu.native.jit import Compiler, assembly, link, write_routine
 from mindrt_cpu.runtime import processor
 from mindrt_cpu.runtime.host import TARGET_VARIABLE, can_run, host_target, runnable_targets
 from mindrt_cpu.runtime.image import PAGE_BYTES, map_file, map_image
@@ -149,9 +149,17 @@ def test_a_file_runs_where_memory_may_not_be_made_executable(tmp_path):
 def test_cpuid_linux_and_llvm_agree_on_the_features():
     import llvmlite.binding as llvm
 
-    known = {feature for target in TARGETS.values() for feature in target.features} | {"+avx512bf16"}
+    known = set(processor._X86_FLAGS)
+    assert all(known.issuperset(target.features) for target in TARGETS.values() if not target.is_arm)
     expected = known.intersection(llvm.get_host_cpu_features().flatten().split(","))
     assert processor._reported_by_cpuid() == processor._reported_by_linux() == expected
+
+
+@dataclass(frozen=True)
+class WideSum:
+    def emit(self, k):
+        numbers = k.pointer(*k.parameters(1), FLOAT64)
+        numbers.store(numbers.load(8) + numbers.load(8))
 
 
 def test_the_environment_holds_code_to_an_instruction_set(monkeypatch):
@@ -160,6 +168,8 @@ def test_the_environment_holds_code_to_an_instruction_set(monkeypatch):
         monkeypatch.setenv(TARGET_VARIABLE, target.name)
         assert host_target() == runnable_targets()[0] == TARGETS[target.name]
         assert host_target("avx512-vnni").features == target.features
+        text = assembly(write_routine(WideSum(), host_target(), str))
+        assert ("zmm" in text, "ymm" in text) == (target.lanes == 16, target.lanes == 8)
     monkeypatch.setenv(TARGET_VARIABLE, "avx3")
     with pytest.raises(InputError, match=f"{TARGET_VARIABLE} is 'avx3', but this machine runs"):
         host_target()
