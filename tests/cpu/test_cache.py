@@ -172,11 +172,11 @@ def test_llvm_leaves_resident_memory_and_still_compiles():
         listing = Path("/proc/self/smaps").read_text(errors="replace")
         return sum(map(int, re.findall(r"r-xp .*libllvmlite.*\n(?:[A-Z].*\n)*?Rss: +(\d+)", listing)))
 
-    assembly(write_routine(Work(), host_target(), str))
+    assembly(write_routine(Work(), host_target(), lambda _: "callee"))
     before = resident()
     release_llvm()
     assert resident() < before / 4
-    assert "pthread_cond_wait" in assembly(write_routine(Work(), host_target(), str))
+    assert "pthread_cond_wait" in assembly(write_routine(Work(), host_target(), lambda _: "callee"))
 
 
 CROWD = """

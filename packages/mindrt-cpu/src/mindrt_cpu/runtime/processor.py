@@ -76,9 +76,9 @@ def architecture() -> str:
 @functools.cache
 def features() -> frozenset[str]:
     """Those that some target asks for and this machine has, by LLVM's names."""
-    from numpy._core._multiarray_umath import __cpu_features__ as known_to_numpy
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-    allowed = {feature for feature, name in _IN_NUMPY.items() if known_to_numpy.get(name)}
+    allowed = {feature for feature, name in _IN_NUMPY.items() if __cpu_features__.get(name)}
     if architecture() != X86:
         return frozenset(allowed)
     try:
