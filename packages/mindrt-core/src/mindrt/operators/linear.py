@@ -13,7 +13,11 @@ from mindrt.operators.rules import broadcast_shapes, common_dtype, require_broad
 
 @operator(Fusion.ANCHOR, factors=2)
 def matmul(a: Value, b: Value) -> ValueType:
-    """The product of the last two axes; those before broadcast. 16-bit floats accumulate in float32."""
+    """`a @ b`: [..., rows, depth] by [..., depth, columns] gives [..., rows, columns].
+
+    Both have at least two axes, and those in front broadcast. They have one dtype, a float or an integer. 16-bit floats
+    accumulate in float32, and a depth of 0 gives zeros.
+    """
     facts = ("cannot multiply the matrices {} and {}", a.type, b.type)
     require(a.rank >= 2 and b.rank >= 2, *facts)
     same_size(a.shape[-1], b.shape[-2], *facts)
@@ -44,6 +48,8 @@ def attention(
     [batch, heads, queries, keys], and is added if it holds floats; False in a bool mask counts as -inf. With a
     `causal_offset`, query `i` sees the keys up to `i + causal_offset` only. A row whose scores are all -inf gives NaN,
     as the formula does, or zeros under `zero_masked_rows`.
+
+    All have one float dtype, but the mask may be bool. The result is [batch, heads, queries, size of the values].
     """
     return _attended(query, key, value, *([mask] if mask else []))
 
