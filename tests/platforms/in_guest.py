@@ -25,7 +25,6 @@ def test_the_processor_selects_its_target():
 
 def test_each_kind_of_kernel_agrees_with_numpy():
     _, native, plain = load_both(everything, *TYPES)
-    assert ("four bytes" in native.explain()) == bool(host_target().dot_dtype)
     random = np.random.default_rng(0)
     for rows in (1, 19):
         # Each row has one magnitude, so the kernels that round it to bytes lose nothing.
@@ -33,6 +32,15 @@ def test_each_kind_of_kernel_agrees_with_numpy():
         heads = draw(random, np.dtype("float32"), (1, 2, rows + 1, 16))
         small = draw(random, np.dtype("uint8"), (rows, 32))
         compare(native, plain, [x, heads, random.integers(0, rows, 7), small])
+
+
+def test_a_product_of_bytes_is_exact_and_uses_the_dot_product():
+    random = np.random.default_rng(0)
+    x, weights = draw(random, np.dtype("uint8"), (19, 96)), draw(random, np.dtype("int8"), (96, 70))
+    kernel = "four bytes" if host_target().dot_dtype else "native integer_matmul"
+    zeros = np.uint8(3), np.int8(0)
+    _, native, plain = load_both(lambda x: op.integer_matmul(x, weights, *zeros), "uint8[n, 96]", kernel=kernel)
+    compare(native, plain, [x])
 
 
 def test_a_product_rounded_to_bytes_is_close():
