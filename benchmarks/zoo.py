@@ -56,19 +56,19 @@ def in_package(package: str, pattern: str) -> Callable[[], Path]:
     return locate
 
 
-def exported(recipe: str) -> Callable[[], Path]:
-    """The file that the function of this name in `benchmarks.exports` writes."""
+def exported(recipe: str, module: str = "exports") -> Callable[[], Path]:
+    """The file that `python -m benchmarks.<module> <recipe> <file>` writes."""
 
     def locate() -> Path:
         from huggingface_hub import cached_assets_path
 
-        folder = cached_assets_path("mindrt", "zoo", "exports") / recipe
+        folder = cached_assets_path("mindrt", "zoo", module) / recipe
         if not folder.exists():
             # In a process of its own, so that Torch's memory and threads stay out of the caller's figures.
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 draft = Path(scratch, recipe)
                 draft.mkdir()
-                command = [sys.executable, "-m", "benchmarks.exports", recipe, draft / "model.onnx"]
+                command = [sys.executable, "-m", f"benchmarks.{module}", recipe, draft / "model.onnx"]
                 subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=sys.stderr, check=True)
                 draft.rename(folder)
         return folder / "model.onnx"
@@ -149,12 +149,14 @@ def waveform(random: Generator, batch: int, samples: int) -> Feeds:
 
 PIPER = on_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 TEXT_SIZES = ((1, 16), (3, 37), (2, 128), (1, 1))
+IMAGE_SIZES = ((1, 224, 224), (2, 97, 130), (3, 64, 64))
 
 MODELS = {
     "minilm": Entry(on_hub(MINILM, "onnx/model.onnx"), sentences, TEXT_SIZES),
     # One rounding that goes the other way spreads through the later layers: the two peers differ by 0.05.
     "minilm-int8": Entry(on_hub(MINILM, "onnx/model_quantized.onnx"), sentences, TEXT_SIZES, tolerance=0.1),
-    "resnet50": Entry(exported("resnet50"), images, ((1, 224, 224), (2, 97, 130), (3, 64, 64))),
+    "resnet50": Entry(exported("resnet50"), images, IMAGE_SIZES),
+    "resnet50-int8": Entry(exported("resnet50", "quantising"), images, IMAGE_SIZES, tolerance=0.1),
     "smollm2": Entry(exported("smollm2"), decoding_step, ((1, 1, 64), (1, 9, 0), (2, 3, 17))),
     # The waveform magnifies rounding errors: on some phonemes the two peers differ by 2e-4.
     "piper": Entry(PIPER, phonemes, ((60,), (7,), (23,)), tolerance=1e-3),
@@ -163,8 +165,9 @@ MODELS = {
     "whisper": Entry(exported("whisper"), transcription, ((1, 4), (1, 19), (2, 1))),
     "vit": Entry(exported("vit"), images, ((1,), (2,), (3,))),
     "t5": Entry(exported("t5"), translation, ((1, 16, 4), (3, 37, 9), (2, 5, 1))),
-    # These three show whether speed carries over to models that no kernel was tuned on.
+    # These show whether speed carries over to models that no kernel was tuned on.
     "mobilenet": Entry(exported("mobilenet"), images, ((1, 224, 224), (2, 97, 130), (1, 160, 288))),
+    "mobilenet-int8": Entry(exported("mobilenet", "quantising"), images, IMAGE_SIZES, tolerance=0.1),
     "distilgpt2": Entry(exported("distilgpt2"), tokens, ((1, 64), (3, 11), (1, 1))),
     "wav2vec2": Entry(exported("wav2vec2"), waveform, ((1, 16000), (2, 5003), (1, 24000))),
 }

@@ -1,0 +1,30 @@
+"""Quantise one of the zoo's image models as its users would: `python -m benchmarks.quantising model file`."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import quantization
+
+from benchmarks import pictures, zoo
+
+CALIBRATION_SEED = 1000
+"""Accuracy is measured on crops of other seeds."""
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, images: np.ndarray) -> None:
+        self._feeds = ({"pixel_values": image[None]} for image in images)
+
+    def get_next(self) -> zoo.Feeds | None:
+        return next(self._feeds, None)
+
+
+def quantise(model: str, file: str | Path, **settings: object) -> None:
+    """QDQ, with a scale for each filter and uint8 activations, unless `settings` say otherwise."""
+    settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8, **settings}
+    quantization.quantize_static(zoo.path(model), file, Calibration(pictures.crops(36, CALIBRATION_SEED)), **settings)
+
+
+if __name__ == "__main__":
+    quantise(*sys.argv[1:])
