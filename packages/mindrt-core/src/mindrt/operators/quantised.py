@@ -25,7 +25,7 @@ from mindrt.operators.elementwise import (
 from mindrt.operators.linear import matmul
 from mindrt.operators.movement import expand_dims, matrix_transpose, narrow, reshape
 from mindrt.operators.reductions import reduce_max, reduce_min
-from mindrt.operators.rules import common_dtype, require_broadcasts_to, require_exact_shape
+from mindrt.operators.rules import broadcast_shapes, common_dtype, require_broadcasts_to, require_exact_shape
 from mindrt.operators.windows import Steps, convolution
 
 BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
@@ -37,10 +37,32 @@ def saturate(x: Value, dtype: DType) -> Value:
     return cast(minimum(where(less(low, x), x, low), dtypes.highest(dtype)), dtype)
 
 
+@operator(Fusion.ELEMENTWISE)
+def round_to_bytes(x: Value, zero: Value) -> ValueType:
+    """float32 `x` rounded to even, plus `zero`, as the int8 or uint8 of `zero`. The operands broadcast.
+
+    Results stop at the dtype's limits, and NaN becomes the lowest.
+    """
+    common_dtype(x, among={dtypes.FLOAT32})
+    return ValueType(common_dtype(zero, among=BYTES), broadcast_shapes(x.shape, zero.shape))
+
+
+def _round_in_floats(x: Value, zero: Value) -> Value:
+    return saturate(add(rint(x), cast(zero, x.dtype)), zero.dtype)
+
+
+round_to_bytes.decomposes(_round_in_floats)
+
+
+def round_to_integers(x: Value, zero: Value) -> Value:
+    """`round_to_bytes` for any floats and any integers."""
+    x = widened(x)
+    return round_to_bytes(x, zero) if x.dtype == dtypes.FLOAT32 and zero.dtype in BYTES else _round_in_floats(x, zero)
+
+
 def quantize(x: Value, scale: Value, zero: Value) -> Value:
     """`x / scale` rounded to even, plus `zero`, in the dtype of `zero`. The operands broadcast."""
-    rounded = widened(rint(divide(x, scale)))
-    return saturate(add(rounded, cast(zero, rounded.dtype)), zero.dtype)
+    return round_to_integers(divide(x, scale), zero)
 
 
 def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:

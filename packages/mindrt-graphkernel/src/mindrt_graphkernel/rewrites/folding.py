@@ -1,5 +1,7 @@
 """Folds into a convolution or a product what stands next to it: a scale, a batch normalisation, padding."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from mindrt.backend import Array, Node, Value, constant, dtypes
@@ -82,9 +84,15 @@ def shift_into_bias(node: Node, scene: Scene) -> Value | None:
 
 @rules.on(op.convolution, op.sum_pool, op.max_pool)
 def padding_into_window(node: Node, scene: Scene) -> Value | None:
-    padded = made_by(node.inputs[0], op.pad)
     neutral = dtypes.lowest(scene.callback.input_type(node)) if node.operator is op.max_pool else 0
-    if not padded or padded.attributes["mode"] != "constant" or number(padded.inputs[1]) != neutral:
+    found = padding_for_window(node.inputs[0], neutral, node)
+    return found and node.operator(found[0], *node.inputs[1:], **found[1])
+
+
+def padding_for_window(value: Value, fill: float, node: Node) -> tuple[Value, Mapping[str, object]] | None:
+    """What `value` is before it is padded with `fill`, and the attributes with which `node` would do that itself."""
+    padded = made_by(value, op.pad)
+    if not padded or padded.attributes["mode"] != "constant" or number(padded.inputs[1]) != fill:
         return None
     if any(padded.dims(side)[:2] != (0, 0) for side in ("before", "after")):
         return None
@@ -92,4 +100,4 @@ def padding_into_window(node: Node, scene: Scene) -> Value | None:
         side: tuple(own + more for own, more in zip(node.dims(side), padded.dims(side)[2:], strict=True))
         for side in ("before", "after")
     }
-    return node.operator(padded.inputs[0], *node.inputs[1:], **{**node.attributes, **amounts})
+    return padded.inputs[0], {**node.attributes, **amounts}

@@ -1,19 +1,28 @@
-"""Turns the products of a statically quantised model, which are written in floats, back into products of bytes."""
+"""Keeps a statically quantised model in bytes, although its file writes each layer in floats.
+
+Dequantising moves down the graph, past whatever only moves or chooses elements, until a product takes the bytes.
+Quantising moves up, and its division joins the scales that it meets.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from mindrt.backend import Array, Graph, Node, Value, constant, decompose, dims, dtypes, rewrite
+from mindrt.backend import Array, Graph, Node, Operator, Value, constant, decompose, dims, dtypes, rewrite
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
+from mindrt_graphkernel.rewrites.folding import padding_for_window
 from mindrt_graphkernel.rewrites.matching import (
+    DEEPEST,
     Rules,
     Scene,
     either_order,
     made_by,
+    number,
     operand_of,
     reshaped,
     varies_only_along,
@@ -24,6 +33,8 @@ QUANTISATION = rules = Rules()
 _OF_BYTES = {op.matmul: op.integer_matmul, op.convolution: op.integer_convolution}
 _HALF_OF_INT32 = 2**30
 """A sum of products and a bias may each be this large."""
+_MOST_ONES = 1 << 20
+_LEAST_SCALE = 2.0**-100
 
 
 def multiply_bytes(graph: Graph, callback: Callback) -> Graph:
@@ -52,10 +63,10 @@ def _as_bytes(value: Value, axes: tuple[int, ...]) -> _Bytes | None:
 @rules.on(op.reshape, op.strided_slice, op.take)
 def move_bytes(node: Node, scene: Scene) -> Value | None:
     """So that a product finds the bytes behind a view, and a table of embeddings stays small."""
-    if not (found := _as_bytes(node.inputs[0], ())):
+    if not (found := _with_one_scale(node.inputs[0])):
         return None
     moved = node.operator(found.numbers, *node.inputs[1:], **node.attributes)
-    return op.dequantize_bytes(moved, reshaped(found.scale, ()), reshaped(found.zero, ()))
+    return op.dequantize_bytes(moved, found.scale, found.zero)
 
 
 @rules.on(op.transpose)
@@ -66,20 +77,73 @@ def transpose_bytes(node: Node, scene: Scene) -> Value | None:
     return op.dequantize_bytes(*(op.transpose(it, **node.attributes) for it in full))
 
 
+def _with_one_scale(value: Value) -> _Bytes | None:
+    found = _as_bytes(value, ())
+    return found and _Bytes(found.numbers, reshaped(found.scale, ()), reshaped(found.zero, ()))
+
+
+@rules.on(op.pad)
+def pad_bytes(node: Node, scene: Scene) -> Value | None:
+    if not (found := _with_one_scale(node.inputs[0])) or number(node.inputs[1]) != 0:
+        return None
+    return op.dequantize_bytes(op.pad(found.numbers, found.zero, **node.attributes), found.scale, found.zero)
+
+
+@rules.on(op.max_pool)
+def greatest_byte(node: Node, scene: Scene) -> Value | None:
+    """A window of nothing but padding must give -inf, which no byte stands for."""
+    found, window = _with_one_scale(node.inputs[0]), node.integers("window")
+    padding = zip((*node.dims("before"), *node.dims("after")), window * 2, strict=True)
+    holds_a_pixel = set(node.integers("dilations")) == {1} and all(dims.at_most(it, taps - 1) for it, taps in padding)
+    if not found or not holds_a_pixel or not _is_ordinary(found.scale):
+        return None
+    return op.dequantize_bytes(op.max_pool(found.numbers, **node.attributes), found.scale, found.zero)
+
+
+@rules.on(op.sum_pool)
+def sum_of_bytes(node: Node, scene: Scene) -> Value | None:
+    """A depthwise convolution with ones."""
+    found, channels, window = _with_one_scale(node.inputs[0]), node.output.shape[1], node.integers("window")
+    if not found or not isinstance(channels, int) or not _has_kernel(op.integer_convolution, scene):
+        return None
+    if not 0 < channels * math.prod(window) <= _MOST_ONES:
+        return None
+    geometry = {name: setting for name, setting in node.attributes.items() if name != "window"}
+    ones = np.ones((channels, 1, *window), np.int8)
+    sums = op.integer_convolution(found.numbers, ones, found.zero, np.int8(0), groups=channels, **geometry)
+    return op.dequantize(sums, found.scale)
+
+
+def _has_kernel(anchor: Operator, scene: Scene) -> bool:
+    device = scene.callback.context.device
+    return bool(device and device.fusion and anchor in device.fusion.anchors)
+
+
+def _is_ordinary(scale: Value) -> bool:
+    """Whether it is one known number, by which no byte overflows or becomes subnormal."""
+    return scale.scalar is not None and _LEAST_SCALE < scale.scalar < 1 / _LEAST_SCALE
+
+
 @rules.on(*_OF_BYTES)
 def product_of_bytes(node: Node, scene: Scene) -> Value | None:
-    is_matrix, device, shape = node.operator is op.matmul, scene.callback.context.device, node.inputs[1].shape
-    exact = _OF_BYTES[node.operator]
-    if not device or not device.fusion or exact not in device.fusion.anchors:
+    is_matrix, shape, exact = node.operator is op.matmul, node.inputs[1].shape, _OF_BYTES[node.operator]
+    if not _has_kernel(exact, scene):
         return None
     x, weights = _as_bytes(node.inputs[0], ()), _as_bytes(node.inputs[1], (len(shape) - 1 if is_matrix else 0,))
     depth = shape[-2] if is_matrix else dims.product(shape[1:])
     if not x or not weights or weights.numbers.constant is None or not dims.at_most(depth * 255**2, _HALF_OF_INT32):
         return None
-    sums = exact(x.numbers, weights.numbers, reshaped(x.zero, ()), weights.zero, **node.attributes)
+    numbers, attributes = (x.numbers, node.attributes) if is_matrix else _with_padding_in_window(x, node)
+    sums = exact(numbers, weights.numbers, reshaped(x.zero, ()), weights.zero, **attributes)
     # A filter is the first axis of the weights, and the second of the result.
     columns = weights.scale if is_matrix else reshaped(weights.scale, weights.scale.shape[:-1])
     return op.dequantize(sums, op.multiply(reshaped(x.scale, ()), columns))
+
+
+def _with_padding_in_window(x: _Bytes, convolution: Node) -> tuple[Value, Mapping[str, object]]:
+    """The input and the attributes of a convolution that does its input's padding itself, if it can."""
+    found = x.zero.scalar is not None and padding_for_window(x.numbers, x.zero.scalar, convolution)
+    return found or (x.numbers, convolution.attributes)
 
 
 def _scaled_sums(value: Value) -> tuple[Value, Array] | None:
@@ -113,6 +177,65 @@ def one_scale_for_sums(node: Node, scene: Scene) -> Value | None:
     value, divisor = node.inputs
     if divisor.constant is None or not (found := _scaled_sums(value)):
         return None
+    ratio = _quotient(found[1], divisor.constant)
+    return ratio and op.dequantize(found[0], ratio)
+
+
+def _quotient(dividend: Array, divisor: Array) -> Value | None:
     with np.errstate(all="ignore"):
-        ratio = found[1] / divisor.constant
-    return op.dequantize(found[0], constant(ratio)) if np.isfinite(ratio).all() else None
+        quotient = dividend / divisor
+    return constant(quotient) if np.isfinite(quotient).all() else None
+
+
+@rules.on(op.round_to_bytes)
+def quantise_without_dividing(node: Node, scene: Scene) -> Value | None:
+    division, zero = made_by(node.inputs[0], op.divide), node.inputs[1]
+    if not division or not _is_ordinary(division.inputs[1]) or zero.scalar is None:
+        return None
+    value, scale = division.inputs
+    return _quantised(value, reshaped(scale, ()), reshaped(zero, ()), scene) if value.shape == node.output.shape else None
+
+
+def _quantised(value: Value, scale: Value, zero: Value, scene: Scene) -> Value | None:
+    """`op.quantize` of these, if there is a cheaper way."""
+    found = _with_one_scale(value)
+    if found and (found.scale.scalar, found.zero.scalar, found.zero.dtype) == (scale.scalar, zero.scalar, zero.dtype):
+        return found.numbers
+    if joined := scene.sole(value, op.concat):
+        # Each part can then be written in its place by the kernel that computes it.
+        parts = (_quantised(part, scale, zero, scene) or op.quantize(part, scale, zero) for part in joined.inputs)
+        return op.concat(*parts, **joined.attributes)
+    quotient = _divided(value, np.asarray(scale.constant), scene, is_alone=True)
+    return quotient and op.round_to_bytes(quotient, zero)
+
+
+def _divided(value: Value, divisor: Array, scene: Scene, is_alone: bool, depth: int = DEEPEST // 2) -> Value | None:
+    """`value / divisor`, by other scales and constants. The divisor is positive.
+
+    Sums and products then round as onnxruntime's QLinearAdd does, with one scale for each operand. Bytes that are
+    `is_alone` are only given another scale, and keep their division unless every result is the same without it.
+    """
+    if value.constant is not None:
+        return _quotient(value.constant, divisor)
+    if sums := _scaled_sums(value):
+        ratio = _quotient(sums[1], divisor)
+        return ratio and op.dequantize(sums[0], ratio)
+    if (found := _with_one_scale(value)) and found.scale.constant is not None:
+        ratio = _quotient(found.scale.constant, divisor)
+        if ratio is None or (is_alone and not _rounds_alike(found.scale.constant, divisor)):
+            return None
+        return op.dequantize_bytes(found.numbers, ratio, found.zero)
+    node = scene.sole(value, op.add, op.subtract, op.multiply, op.maximum, op.minimum)
+    if node is None or depth == 0:
+        return None
+    is_alone &= node.operator in (op.maximum, op.minimum)
+    first, second = (_divided(operand, divisor, scene, is_alone, depth - 1) for operand in node.inputs)
+    if node.operator is not op.multiply:
+        return first and second and node.operator(first, second)
+    return op.multiply(first, node.inputs[1]) if first else second and op.multiply(node.inputs[0], second)
+
+
+def _rounds_alike(scale: Array, divisor: Array) -> bool:
+    every = np.arange(256, dtype=np.float32)
+    with np.errstate(all="ignore"):
+        return np.array_equal(np.rint(every * scale / divisor), np.rint(every * (scale / divisor)))

@@ -44,7 +44,7 @@ def _is_position(index: Value) -> bool:
     return widening is not None and widening.inputs[0].dtype in op.BYTES
 
 
-@rules.on(op.convert)
+@rules.on(op.convert, op.round_to_bytes)
 def table_of_results(node: Node, scene: Scene) -> Value | None:
     """An earlier table is taken in, so SiLU's sigmoid and product need one between them.
 

@@ -213,6 +213,19 @@ def _scaled_bytes(draw: Draw) -> Iterator[Sample]:
         yield sample(_bytes(draw, draw.dtype, 2, 3, 37), scale, _bytes(draw, draw.dtype, *shape))
 
 
+def _numbers_to_round(draw: Draw) -> Iterator[Sample]:
+    """Quarters have ties, and reach past both limits."""
+    x = (draw.integers(-1200, 1200, 3, 150) / 4).astype(FLOAT32)
+    x[:, 3:8] = np.nan, np.inf, -np.inf, 3e9, -3e9
+    for shape in ((), (3, 1), (150,)):
+        yield sample(x, _bytes(draw, draw.dtype, *shape))
+
+
+def _rounded_to_bytes(x: Array, zero: Array) -> object:
+    limits = np.iinfo(zero.dtype)
+    return np.fmin(np.fmax(np.rint(x) + zero, limits.min), limits.max)
+
+
 def _dynamic_quantisation(x: Array) -> tuple[object, ...]:
     """In float32, since a rounding there can move a result by a whole step."""
     x = x.astype(FLOAT32)
@@ -249,6 +262,7 @@ CASES = (
         lambda x, weight, x_zero, zero, **rest: _convolution(x.astype(int) - x_zero, weight.astype(int) - zero, **rest),
     ),
     Case(op.dequantize_bytes, {INT8, UINT8}, _scaled_bytes, lambda x, scale, zero: (x.astype(INT32) - zero) * scale),
+    Case(op.round_to_bytes, {INT8, UINT8}, _numbers_to_round, _rounded_to_bytes, exact=True),
     Case(op.block_matmul, FLOATS, _block_products, _block_product),
     Case(op.rounded_block_matmul, FLOATS, _roundable_block_products, _block_product),
     Case(

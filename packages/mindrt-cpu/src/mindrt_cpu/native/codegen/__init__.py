@@ -36,6 +36,7 @@ from mindrt_cpu.native.codegen.values import (
     ceil_divide,
     clamp,
     intrinsic,
+    joined,
     maximum,
     minimum,
     multiply_add,
@@ -46,6 +47,6 @@ from mindrt_cpu.native.codegen.values import (
 __all__ = [
     "BFLOAT16", "BOOL", "CACHE_LINE", "FLOAT16", "FLOAT32", "FLOAT64", "INT8", "INT16", "INT32", "INT64", "TYPES",
     "UINT8", "UINT16", "UINT32", "UINT64", "Code", "Index", "Kind", "Operand", "Pointer", "Routine", "Type", "Value",
-    "Variable", "alike", "ceil_divide", "clamp", "first_lanes", "intrinsic", "is_number", "maximum", "minimum",
-    "multiply_add", "select", "vector_of",
+    "Variable", "alike", "ceil_divide", "clamp", "first_lanes", "intrinsic", "is_number", "joined", "maximum",
+    "minimum", "multiply_add", "select", "vector_of",
 ]  # fmt: skip

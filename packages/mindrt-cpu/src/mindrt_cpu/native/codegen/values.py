@@ -275,3 +275,11 @@ def vector_of(scalars: Sequence[Value | None]) -> Value:
         if scalar is not None:
             vector = first.code.value(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
     return vector
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector with the lanes of all these, whose number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)

@@ -24,6 +24,7 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
+from mindrt_cpu.native.codegen.saturation import round_to_bytes
 from mindrt_cpu.native.codegen.storage import decode, encode
 
 
@@ -141,6 +142,7 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.shift_left: _shift_left,
     operators.shift_right: _shift_right,
     operators.where: select,
+    operators.round_to_bytes: round_to_bytes,
     operators.relayout: lambda x: x,
 }
 

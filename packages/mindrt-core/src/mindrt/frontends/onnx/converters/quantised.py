@@ -59,9 +59,14 @@ def dequantize(
     op.common_dtype(scale, among=dtypes.FLOATS)
     scale = spread(op.cast(scale, dtypes.accumulator(dtype)), x, axis, block_size)
     zero = spread(zero_or_default(zero, x.dtype), x, axis, block_size)
+    return op.cast((dequantized if dtype == dtypes.FLOAT32 else op.dequantize)(x, scale, zero), dtype)
+
+
+def dequantized(x: Value, scale: Value, zero: Value) -> Value:
+    """`op.dequantize`, as the one node in which rewrites look for bytes."""
     # Constants of fewer axes are no product's weights, and may be what another converter must know now.
-    may_be_multiplied = x.rank >= 2 and x.dtype in op.BYTES and zero.dtype == x.dtype and dtype == dtypes.FLOAT32
-    return op.cast((op.dequantize_bytes if may_be_multiplied else op.dequantize)(x, scale, zero), dtype)
+    stays_whole = x.rank >= 2 and x.dtype in op.BYTES and zero.dtype == x.dtype and scale.dtype == dtypes.FLOAT32
+    return (op.dequantize_bytes if stays_whole else op.dequantize)(x, scale, zero)
 
 
 @converter("DynamicQuantizeLinear", since=11)
@@ -89,8 +94,8 @@ def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
 def requantize(sums: Value, input_scale: Value, weight_scale: Value, scale: Value, zero: Value) -> Value:
     """Sums of products of two quantised tensors, as a third."""
     first, second, third = (op.cast(each, dtypes.FLOAT32) for each in (input_scale, weight_scale, scale))
-    scaled = op.rint(op.multiply(op.cast(sums, dtypes.FLOAT32), op.divide(op.multiply(first, second), third)))
-    return op.saturate(op.add(scaled, op.cast(zero, dtypes.FLOAT32)), op.common_dtype(zero, among=dtypes.INTEGERS))
+    op.common_dtype(zero, among=dtypes.INTEGERS)
+    return op.round_to_integers(op.dequantize(sums, op.divide(op.multiply(first, second), third)), zero)
 
 
 @converter("QLinearMatMul", since=10)

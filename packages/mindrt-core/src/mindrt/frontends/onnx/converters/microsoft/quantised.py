@@ -9,7 +9,15 @@ from mindrt.errors import OperandError, UnsupportedError
 from mindrt.frontends.onnx.converters import activations, recurrent, windows
 from mindrt.frontends.onnx.converters.microsoft.fused import embed_layer_norm, total
 from mindrt.frontends.onnx.converters.operands import as_scalar
-from mindrt.frontends.onnx.converters.quantised import for_columns, for_rows, integer_matmul, requantize, spread
+from mindrt.frontends.onnx.converters.quantised import (
+    dequantized,
+    for_columns,
+    for_rows,
+    integer_matmul,
+    requantize,
+    spread,
+    zero_or_default,
+)
 from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 from mindrt.ir.scope import current
@@ -149,7 +157,7 @@ def quantised_lstm(
 
 
 def _real(x: Value, scale: Value, zero: Value | None) -> Value:
-    return op.dequantize(x, as_scalar(scale), zero and as_scalar(zero))
+    return dequantized(x, as_scalar(scale), as_scalar(zero_or_default(zero, x.dtype)))
 
 
 def _stored(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
