@@ -10,7 +10,8 @@ from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.roles import Role, free_behind, is_view
 
-_ONE_TO_ONE = frozenset({op.reshape, op.transpose, op.relayout, op.convert})
+_ONE_TO_ONE = frozenset({op.reshape, op.transpose, op.relayout, op.convert, op.subtract, op.multiply})
+"""Among free nodes."""
 
 
 @dataclass(frozen=True)

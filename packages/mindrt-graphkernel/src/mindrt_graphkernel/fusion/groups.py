@@ -62,7 +62,7 @@ class _Grouper:
     def _sources(self, node: Node) -> Iterator[Value]:
         """What `node` reads through its free nodes."""
         for value in node.inputs:
-            yield [value, *(source for free in free_behind(value, self.roles) for source in free.inputs)][-1]
+            yield [value, *(source for free in free_behind(value, self.roles) for source in free.inputs[:1])][-1]
 
     def add(self, nodes: Sequence[Node]) -> None:
         """Add as few kernels as will compute `nodes`: each takes the longest run from the front that fits."""

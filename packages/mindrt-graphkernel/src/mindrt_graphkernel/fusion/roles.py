@@ -20,7 +20,7 @@ _LONGEST_CHAIN = 16
 
 class Role(Enum):
     FREE = auto()
-    """Copied into the group of each reader: a view, a generator, or a conversion to a wider dtype."""
+    """Copied into the group of each reader: a view, a generator, a conversion to a wider dtype, or dequantising."""
     MAP = auto()
     """Computes each element on its own: an elementwise operator, a gather, or a view that is written."""
     REDUCTION = auto()
@@ -63,6 +63,8 @@ def assign_roles(graph: Graph, callback: Callback, support: FusionSupport) -> di
     roles = {node: _natural_role(node, callback, support) for node in graph.nodes}
     windows = _Windows(graph, roles)
     for node in graph.nodes:
+        if roles[node] is Role.MAP and _dequantises(node, roles):
+            roles[node] = Role.FREE
         if roles[node] is Role.FREE:
             windows.bound_chain(node)
     for value in graph.outputs:
@@ -100,6 +102,17 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
         return Role.MAP if support.gathers else Role.ALONE
     compiles = operator in support.operators or operator.decomposition or operator.view_rule
     return _BY_KIND.get(operator.fusion, Role.ALONE) if compiles else Role.ALONE
+
+
+def _dequantises(node: Node, roles: Mapping[Node, Role]) -> bool:
+    """Whether it takes the zero off widened bytes, or scales them. Bytes are better written than their floats."""
+    if node.operator not in (op.subtract, op.multiply) or node.inputs[1].scalar is None:
+        return False
+    behind = list(free_behind(node.inputs[0], roles))
+    is_whole = [step.operator for step in behind[:2]] == [op.subtract, op.convert] and node.operator is op.multiply
+    widening = next(iter(behind[is_whole:]), None)
+    widens_bytes = widening is not None and widening.operator is op.convert and widening.inputs[0].dtype in op.BYTES
+    return widens_bytes and node.output.shape == node.inputs[0].shape
 
 
 class _Windows:
