@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from mindrt.backend import DEFAULT_LAYOUT, Fusion, Layout, Node, Operator, Shape, Value, View, dims
 from mindrt.backend import operators as op
+from mindrt_cpu.native.windows.byte_images import MOST_PLANES
 
 Choice: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 Order: TypeAlias = Sequence[int]
@@ -37,9 +38,11 @@ def choose_layouts(node: Node, offered: Sequence[Layout]) -> Choice | None:
 def _for_windows(node: Node, offered: Sequence[Layout]) -> Choice:
     source, *others = node.inputs
     channels_last = Layout.channels_last(source.rank).order
+    # The few planes of a picture in bytes are interleaved by the copy that pads it.
+    is_picture = node.operator is op.integer_convolution and dims.at_most(source.shape[1], MOST_PLANES)
     is_adjacent = offered[0].strides(source.shape)[1] == 1
     return [
-        offered[0] if is_adjacent else _layout(source.shape, channels_last),
+        offered[0] if is_adjacent or is_picture else _layout(source.shape, channels_last),
         *(_layout(it.shape, (*range(2, it.rank), *_WINDOWS[node.operator])) for it in others[:1]),
         *offered[2:],
     ], [_layout(node.output.shape, channels_last)]

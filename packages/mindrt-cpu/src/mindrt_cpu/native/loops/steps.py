@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -235,3 +235,18 @@ class Epilogue:
         known = {number: results for number, step in enumerate(nest.steps) if isinstance(step, loops.AnchorResult)}
         point = Point(k, self.body, dict(enumerate(position)), known, len(position) - 1, results.type.lanes, count)
         point.store(nest.stores)
+
+    def for_columns(
+        self, k: KernelCode, first: Value, lanes: int, count: Value | None
+    ) -> Callable[[Sequence[Value], Value], None]:
+        """`finish` for many rows, given their positions along the other axes. What they share is computed here."""
+        nest = self.body.nest
+        shared = Point(k, self.body).across(len(nest.extents) - 1, first, lanes, count)
+        shared.hoist(store.step for store in nest.stores)
+
+        def finish(row: Sequence[Value], results: Value) -> None:
+            known = {number: results for number, step in enumerate(nest.steps) if isinstance(step, loops.AnchorResult)}
+            position = {**shared.position, **dict(enumerate(row))}
+            replace(shared, position=position, known=shared.known | known).store(nest.stores)
+
+        return finish

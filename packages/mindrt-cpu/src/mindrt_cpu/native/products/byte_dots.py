@@ -123,8 +123,7 @@ class _Corrected:
 
 def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> ByteDotProduct | None:
     """The product with the matrix `weights`, each of whose columns has lost its zero. None if it could saturate."""
-    least, greatest = weights.min(0, initial=255), weights.max(0, initial=-255)
-    shifts = np.minimum(least + 128, 0) + np.maximum(greatest - 127, 0)
+    shifts = shifts_into_int8(weights, axis=(0,))
     narrow = (weights - shifts).astype(np.int8)
     if not site.target.dot_dtype and np.abs(pair_sums(narrow.astype(np.int16))).max(initial=0) > PAIR_BOUND:
         return None
@@ -142,6 +141,12 @@ def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> 
         held_shifts if shifts.any() else None,
         site.epilogue(),
     )
+
+
+def shifts_into_int8(weights: Array, axis: tuple[int, ...]) -> Array:
+    """The least that the weights along these axes must lose so as to fit int8."""
+    least, greatest = weights.min(axis, initial=0).astype(np.int16), weights.max(axis, initial=0).astype(np.int16)
+    return np.asarray(np.minimum(least + 128, 0) + np.maximum(greatest - 127, 0))
 
 
 def pair_sums(matrix: Array) -> Array:

@@ -16,7 +16,7 @@ from mindrt_cpu.native.products.packing import allocate_weights
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.windows import sliding
+from mindrt_cpu.native.windows import byte_methods, sliding
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
 from mindrt_cpu.native.windows.direct import DirectConvolution, Patches
 from mindrt_cpu.native.windows.problem import Problem, passed_view, problems_of, setting, window_of
@@ -34,7 +34,13 @@ _FEW_CHANNELS, _FEW_FILTERS, _SMALL_GROUP, _NARROW_STEM = 4, 4, 16, 32
 
 
 def _describe(site: Site) -> list[Description]:
-    return [_sliding(it) or _winograd(it) or _direct(it) for it in problems_of(site)]
+    return [description for problem in problems_of(site) for description in _method(problem)]
+
+
+def _method(problem: Problem) -> list[Description]:
+    if problem.source.zero and (described := byte_methods.describe(problem)):
+        return described
+    return [_sliding(problem) or _winograd(problem) or _direct(problem)]
 
 
 def _objection(site: Site) -> str | None:

@@ -1,0 +1,94 @@
+"""Constant integer filters, in the form that a tile of bytes reads.
+
+The instructions take whole bytes, so the zeros come off the sums afterwards, as `products/byte_dots.py` explains.
+
+A target without a dot product multiplies bytes in pairs, whose sums saturate if both weights are large. Trained weights
+have few such pairs. The second weight of each moves to an extra step of its panel, and so the sums stay exact.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindrt.backend import Array, dtypes
+from mindrt_cpu.native.codegen import INT32, INT64
+from mindrt_cpu.native.codegen.dots import PAIR_BOUND
+from mindrt_cpu.native.loops.steps import element_of
+from mindrt_cpu.native.products.byte_dots import shifts_into_int8
+from mindrt_cpu.native.products.packing import allocate_weights
+from mindrt_cpu.native.products.tile import FOUR_BYTES
+from mindrt_cpu.native.program import Held
+from mindrt_cpu.native.target import Target
+
+BYTES_IN_A_STEP = 4
+
+
+@dataclass(frozen=True)
+class ExtraSteps:
+    """The weights that have left the panels, since their pairs could saturate."""
+
+    firsts: Held
+    """For each panel, the number of its first extra step. One more marks the end."""
+    places: Held
+    """For each extra step, the run and the step within that run whose inputs it reads."""
+    weights: Held
+
+
+@dataclass(frozen=True)
+class ByteFilters:
+    """For each group, a matrix with a column for each filter. Its depth is runs, each padded to whole steps."""
+
+    width: int
+    """Of a panel."""
+    panels: Held
+    column_sums: Held
+    shifts: Held | None
+    """What each column lost so as to fit int8. If there are any, each group ends in a panel that sums the window."""
+    extra_steps: ExtraSteps | None
+
+
+def panel_width(filters: int, target: Target) -> int:
+    """AVX-512 has the registers for a tile of twice the usual width, which needs a third fewer loads."""
+    width = target.panel_width
+    return 2 * width if target.lanes == 16 and -filters % (2 * width) < width else width
+
+
+def pack_filters(weights: Array, target: Target) -> ByteFilters:
+    """`weights` are [groups, filters, runs, length of a run], and have lost their zeros."""
+    groups, filters, runs, length = weights.shape
+    shifts, width = shifts_into_int8(weights, axis=(2, 3)), panel_width(filters, target)
+    steps, columns = -(-length // BYTES_IN_A_STEP), filters + -filters % width
+
+    narrow = np.zeros((groups, columns + width * shifts.any(), runs, steps * BYTES_IN_A_STEP), np.int8)
+    narrow[:, :filters, :, :length] = weights - shifts[..., None, None] if shifts.any() else weights
+    narrow[:, columns:, :, :length] = 1
+    words = narrow.view(np.int32).reshape(-1, width, runs * steps)
+    panels = allocate_weights((len(words), runs * steps, width), dtypes.INT32)
+    panels[...] = words.swapaxes(1, 2)
+    return ByteFilters(
+        width,
+        Held(panels, FOUR_BYTES),
+        Held(narrow.sum((2, 3), np.int32), INT32),
+        for_each_column(shifts.astype(np.int32), width) if shifts.any() else None,
+        None if target.dot_dtype else _take_out_large_pairs(panels[..., None].view(np.int8), steps),
+    )
+
+
+def for_each_column(numbers: Array, width: int) -> Held:
+    """Numbers [groups, filters], with each group padded to whole panels."""
+    return Held(np.pad(numbers, ((0, 0), (0, -numbers.shape[1] % width))), element_of(numbers.dtype))
+
+
+def _take_out_large_pairs(panels: Array, steps_in_a_run: int) -> ExtraSteps:
+    """Changes `panels`, which are [panels, steps, columns, bytes]."""
+    seconds = panels[..., 1::2]
+    is_large = np.abs(np.add(panels[..., ::2], seconds, dtype=np.int16)) > PAIR_BOUND
+    panel, step = np.nonzero(is_large.any((2, 3)))
+    weights = np.zeros((len(step), *panels.shape[2:]), np.int8)
+    weights[..., 1::2] = seconds[panel, step] * is_large[panel, step]
+    seconds[is_large] = 0
+    firsts = np.searchsorted(panel, np.arange(len(panels) + 1)).astype(np.int64)
+    places = np.stack(np.divmod(step, steps_in_a_run), 1).astype(np.int32)
+    return ExtraSteps(Held(firsts, INT64), Held(places, INT32), Held(weights, FOUR_BYTES))

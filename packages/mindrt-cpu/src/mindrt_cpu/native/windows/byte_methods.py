@@ -1,0 +1,127 @@
+"""Chooses the kernels for a convolution of bytes, on targets that multiply bytes without widening them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from mindrt.backend import Array, Dim, Shape, dims
+from mindrt.backend import View as Strided
+from mindrt_cpu.native.codegen import CACHE_LINE, UINT8
+from mindrt_cpu.native.codegen.dots import left_bytes
+from mindrt_cpu.native.products import byte_dots
+from mindrt_cpu.native.program import Description, Passed, View
+from mindrt_cpu.native.windows.byte_convolution import MOST_RUNS, ByteConvolution, Scales
+from mindrt_cpu.native.windows.byte_filters import BYTES_IN_A_STEP, pack_filters
+from mindrt_cpu.native.windows.byte_images import MOST_PLANES, CopyImage, Encoding, Recoded
+from mindrt_cpu.native.windows.geometry import Axis, Image, Outlet
+from mindrt_cpu.native.windows.problem import Problem, setting
+
+_MOST_PADDING = 256
+"""Pixels on one side. The padding is written to memory, so a layer with more takes a method that does not."""
+
+
+def fits(problem: Problem) -> bool:
+    """Whether `describe_convolution` can serve it."""
+    site, weights = problem.site, problem.weights
+    if not isinstance(weights, np.ndarray) or weights.size == 0 or math.prod(weights.shape[3:]) > MOST_RUNS:
+        return False
+    padding = (*setting(site, "before"), *setting(site, "after"))
+    return all(dims.at_most(it, _MOST_PADDING) for it in padding) and byte_dots.is_available(site.packer.compiler)
+
+
+def describe(problem: Problem) -> list[Description] | None:
+    """None where the other methods serve better, which widen the bytes."""
+    source = problem.source
+    if source.zero is None or not fits(problem):
+        return None
+    if cast("Array", problem.weights).shape[1:3] == (1, 1):
+        return None
+    flips = source.view.element != left_bytes(problem.site.target)
+    problem = with_larger_groups(problem)
+    if flips or not _is_readable_in_place(problem):
+        return describe_copy(problem, Recoded(source.zero, flips))
+    return [_convolution(problem)]
+
+
+def describe_copy(problem: Problem, encoding: Encoding, scales: Scales | None = None) -> list[Description]:
+    """The copy of the image, and then the convolution of that."""
+    source, site = problem.source, problem.site
+    # What a pointwise axis steps over is left out.
+    strides = [axis.stride if axis.window == 1 else 1 for axis in source.axes]
+    sizes = [_reach(axis) if axis.window != 1 else axis.count for axis in source.axes]
+    channels = source.channels * problem.groups
+    shape = (source.batch, *sizes, channels)
+    # A run's last step may read past the last pixel. The weights are 0 there.
+    room = site.workspace(UINT8, (dims.product(shape) + CACHE_LINE,))
+    copy = View(room.memory, 0, Strided.dense(shape).strides)
+
+    axes = zip(source.axes, sizes, strides, strict=True)
+    copied = tuple(Axis(axis.size, size, 1, stride, 1, axis.before) for axis, size, stride in axes)
+    *_, pixel_step, channel_step = source.view.strides
+    is_dense = channel_step == 1 and pixel_step * strides[-1] == channels
+    planes = channels if pixel_step * strides[-1] == 1 and channels in range(2, MOST_PLANES + 1) else 0
+    whole = replace(problem, source=replace(source, channels=channels, axes=copied, zero=None)).image()
+
+    axes = zip(source.axes, sizes, strides, strict=True)
+    padded = tuple(replace(axis, size=size, stride=axis.stride // stride, before=0) for axis, size, stride in axes)
+    problem = replace(problem, source=replace(source, view=copy, axes=padded))
+    return [CopyImage(whole, room, encoding, is_dense, cast("int", planes)), _convolution(problem, scales)]
+
+
+def with_larger_groups(problem: Problem) -> Problem:
+    """Neighbouring groups that would each fill part of a panel become one, whose weights are mostly 0."""
+    weights = cast("Array", problem.weights)
+    groups, filters, channels, *window = weights.shape
+    most = max(problem.site.target.panel_width // filters, 1)
+    together = next(it for it in range(min(most, groups), 0, -1) if groups % it == 0)
+    merged = weights
+    if together > 1:
+        merged = np.zeros((groups // together, together, filters, together, channels, *window), weights.dtype)
+        for place in range(together):
+            merged[:, place, :, place] = weights[place::together]
+        merged = merged.reshape(groups // together, together * filters, together * channels, *window)
+    source = replace(problem.source, channels=together * channels)
+    return replace(problem, source=source, groups=len(merged), filters=together * filters, weights=merged)
+
+
+def _reach(axis: Axis) -> Dim:
+    """How many pixels all the windows span."""
+    return dims.maximum((axis.count - 1) * axis.stride + (axis.window - 1) * axis.dilation + 1, 0)
+
+
+def _is_joined(source: Image) -> bool:
+    return source.axes[-1].dilation == 1 and source.view.strides[-2] == source.channels
+
+
+def _is_readable_in_place(problem: Problem) -> bool:
+    source, site = problem.source, problem.site
+    run = source.channels * (source.axes[-1].window if _is_joined(source) else 1)
+    has_padding = any(it != 0 for it in (*setting(site, "before"), *setting(site, "after")))
+    return source.has_adjacent_channels and run % BYTES_IN_A_STEP == 0 and not has_padding
+
+
+def _convolution(problem: Problem, scales: Scales | None = None) -> ByteConvolution:
+    weights, joined = cast("Array", problem.weights), _is_joined(problem.source)
+    groups, filters, channels, *window = weights.shape
+    by_run = np.moveaxis(weights, 2, -1).reshape(groups, filters, -1, channels * (window[-1] if joined else 1))
+    packed = pack_filters(by_run, problem.site.target)
+    outlet = Outlet(_with_one_axis_of_pixels(problem).outlet().epilogue, ragged=filters % packed.width != 0)
+    return ByteConvolution(problem.image(), Passed(groups), Passed(filters), packed, joined, outlet, scales)
+
+
+def _with_one_axis_of_pixels(problem: Problem) -> Problem:
+    """Where the epilogue's strides allow it. That saves it the arithmetic on each pixel's position."""
+    nest, grid = problem.body.nest, (problem.source.batch, *problem.counts)
+    pixels = (dims.product(grid),)
+    merged = {it.strides: Strided(grid, it.strides[:-1]).reshape(pixels) for it in nest.accesses()}
+    if not all(merged.values()):
+        return problem
+
+    def strides(old: Shape) -> Shape:
+        return (*cast("Strided", merged[old]).strides, old[-1])
+
+    return replace(problem, body=replace(problem.body, nest=nest.with_axes((*pixels, nest.extents[-1]), strides)))
