@@ -5,6 +5,7 @@ import pytest
 
 from mindrt import operators as op
 from mindrt.ir import constant, dtypes
+from mindrt_cpu.native.target import host_target
 from tests.cpu.guarded import check, compare, load_both
 from tests.cpu.test_windows import SIZES, geometry, image, stored_channels_last, weights
 
@@ -78,7 +79,9 @@ def test_requantising_and_a_residual_sum_are_part_of_the_kernel(dtype, filters, 
         def real(numbers, scale, zero):
             return op.dequantize(numbers, constant(np.float32(scale)), constant(zero, x.dtype))
 
-        sums = op.integer_convolution(x, trained(filters, 8, 1, 1), constant(7, x.dtype), np.int8(0), **geometry((1, 1)))
+        sums = op.integer_convolution(
+            x, trained(filters, 8, 1, 1), constant(7, x.dtype), np.int8(0), **geometry((1, 1))
+        )
         scaled = op.dequantize(op.add(sums, trained(filters, 1, 1).astype(np.int32)), constant(np.float32(1 / 128)))
         own = op.round_to_bytes(scaled, constant(100, x.dtype))
         total = op.add(real(own, 0.75, 100), real(op.move_axis(residual, -1, 1), 0.5, 3))
@@ -87,6 +90,35 @@ def test_requantising_and_a_residual_sum_are_part_of_the_kernel(dtype, filters, 
     types = f"{dtype}[n, 8, h, w]", f"{dtype}[n, h, w, {filters}]"
     assert "native loops on cpu -> float" not in load_both(layer, *types, tiles=tiles)[1].explain()
     check(layer, *types, sizes=SIZES, examples=6, kernel=DIRECT, tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", [*TILES, pytest.param("baseline", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dtype", "channels", "window", "strides", "dilations", "has_zeros"),
+    [
+        ("uint8", 83, (3, 3), 1, 1, False),
+        ("int8", 40, (5, 4), (1, 2), (2, 1), False),
+        ("uint8", 17, (15,), 3, 2, True),
+        pytest.param("int8", 1040, (3, 3), 2, 1, True, marks=pytest.mark.slow),
+        pytest.param("uint8", 64, (3, 3, 2), 1, 1, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_depthwise_convolution(dtype, channels, window, strides, dilations, has_zeros, tiles):
+    def layer(x, zero):
+        kernel, settings = weights(channels, 1, *window, dtype="int8"), geometry(window, strides, dilations)
+        zeros = weights(channels, *[1] * (kernel.ndim - 1), dtype="int8") * np.int8(has_zeros)
+        return stored_channels_last(op.integer_convolution(x, kernel, zero, zeros, groups=channels, **settings))
+
+    note = f"(depthwise, {'four' if host_target(tiles).dot_dtype and not has_zeros else 'two'} lines"
+    check(layer, image(channels, len(window), dtype), f"{dtype}[]", sizes=SIZES, examples=10, kernel=note, tiles=tiles)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("uint8", 70), ("int8", 33)])
+def test_the_greatest_byte(dtype, channels):
+    def pool(x):
+        return stored_channels_last(op.max_pool(x, window=(3, 3), **geometry((3, 3), 2)))
+
+    check(pool, image(channels, 2, dtype), sizes=SIZES, examples=10, kernel="(sliding")
 
 
 @pytest.mark.parametrize("tiles", [*QUICK_TILES, "baseline"])

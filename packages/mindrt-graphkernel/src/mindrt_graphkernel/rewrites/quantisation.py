@@ -193,7 +193,9 @@ def quantise_without_dividing(node: Node, scene: Scene) -> Value | None:
     if not division or not _is_ordinary(division.inputs[1]) or zero.scalar is None:
         return None
     value, scale = division.inputs
-    return _quantised(value, reshaped(scale, ()), reshaped(zero, ()), scene) if value.shape == node.output.shape else None
+    return (
+        _quantised(value, reshaped(scale, ()), reshaped(zero, ()), scene) if value.shape == node.output.shape else None
+    )
 
 
 def _quantised(value: Value, scale: Value, zero: Value, scene: Scene) -> Value | None:

@@ -16,7 +16,12 @@ def round_to_bytes(x: Value, zero: Value) -> Value:
     """float32 `x` rounded to even, plus `zero`, in the type of `zero`. NaN becomes the lowest."""
     target, element = x.code.target, zero.type.scalar
     lanes = min(x.type.lanes, target.lanes)
-    if lanes in _PACKS and _PACKS[lanes][0] in target.features and x.type.lanes.bit_count() == 1 and zero.type.lanes == 1:
+    if (
+        lanes in _PACKS
+        and _PACKS[lanes][0] in target.features
+        and x.type.lanes.bit_count() == 1
+        and zero.type.lanes == 1
+    ):
         parts = [x.shuffle(range(first, first + lanes)) for first in range(0, x.type.lanes, lanes)]
         return joined([_packed(parts[first : first + 4], zero) for first in range(0, len(parts), 4)])
     x = x.broadcast(max(x.type.lanes, zero.type.lanes))

@@ -17,7 +17,6 @@ from mindrt_cpu.native.codegen import (
     Pointer,
     Value,
     ceil_divide,
-    clamp,
     maximum,
     minimum,
     select,

@@ -1,4 +1,4 @@
-"""Copies an image into the form that a tile of bytes reads: the instruction's bytes, channels last, padding included."""
+"""Copies an image into the form that a tile of bytes reads: the instruction's bytes, channels last, and padded."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ from mindrt_cpu.native.codegen import CACHE_LINE, UINT8
 from mindrt_cpu.native.codegen.dots import left_bytes
 from mindrt_cpu.native.products import byte_dots
 from mindrt_cpu.native.program import Description, Passed, View
+from mindrt_cpu.native.windows import byte_depthwise
 from mindrt_cpu.native.windows.byte_convolution import MOST_RUNS, ByteConvolution, Scales
 from mindrt_cpu.native.windows.byte_filters import BYTES_IN_A_STEP, pack_filters
 from mindrt_cpu.native.windows.byte_images import MOST_PLANES, CopyImage, Encoding, Recoded
@@ -25,7 +26,7 @@ _MOST_PADDING = 256
 
 
 def fits(problem: Problem) -> bool:
-    """Whether `describe_convolution` can serve it."""
+    """Whether a `ByteConvolution` can serve it."""
     site, weights = problem.site, problem.weights
     if not isinstance(weights, np.ndarray) or weights.size == 0 or math.prod(weights.shape[3:]) > MOST_RUNS:
         return False
@@ -36,15 +37,36 @@ def fits(problem: Problem) -> bool:
 def describe(problem: Problem) -> list[Description] | None:
     """None where the other methods serve better, which widen the bytes."""
     source = problem.source
-    if source.zero is None or not fits(problem):
+    if source.zero is None:
         return None
-    if cast("Array", problem.weights).shape[1:3] == (1, 1):
+    if is_depthwise(problem):
+        return _depthwise(problem)
+    if not fits(problem):
         return None
     flips = source.view.element != left_bytes(problem.site.target)
     problem = with_larger_groups(problem)
     if flips or not _is_readable_in_place(problem):
         return describe_copy(problem, Recoded(source.zero, flips))
     return [_convolution(problem)]
+
+
+def is_depthwise(problem: Problem) -> bool:
+    return cast("Array", problem.weights).shape[1:3] == (1, 1)
+
+
+def _depthwise(problem: Problem) -> list[Description] | None:
+    weights, source, target = cast("Array", problem.weights)[:, 0, 0], problem.source, problem.site.target
+    last, channels = source.axes[-1], len(weights)
+    reach = _reach(replace(last, count=byte_depthwise.SEGMENT))
+    if channels < byte_depthwise.LEAST_CHANNELS or not source.has_adjacent_channels:
+        return None
+    if math.prod(weights.shape[1:-1]) > byte_depthwise.MOST_LINES or not dims.at_most(reach, byte_depthwise.MOST_REACH):
+        return None
+    if target.dot_dtype and not byte_dots.is_available(problem.site.packer.compiler):
+        return None
+    width = min(4 * target.lanes, 1 << channels.bit_length() - 1)
+    filters, epilogue = byte_depthwise.pack_depthwise(weights, target), problem.outlet().epilogue
+    return [byte_depthwise.DepthwiseBytes(problem.image(), Passed(channels), width, filters, epilogue)]
 
 
 def describe_copy(problem: Problem, encoding: Encoding, scales: Scales | None = None) -> list[Description]:

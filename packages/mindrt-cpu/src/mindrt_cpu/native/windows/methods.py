@@ -92,6 +92,8 @@ def _lanes(problem: Problem) -> Lanes | None:
     source, weights, vector = problem.source, problem.weights, problem.site.target.lanes
     # Two vectors use all of each cache line at once, if the registers allow.
     widths = [2 * vector, vector] if dims.at_most(source.axes[-1].window, 3) else [vector]
+    if weights is None and source.view.element.itemsize == 1:
+        widths = [4 * vector, 2 * vector, vector]
     total = problem.filters * problem.groups
     widths = [it for it in widths if source.has_adjacent_channels and dims.at_most(it, total)]
     if weights is None or source.channels == problem.filters == 1:

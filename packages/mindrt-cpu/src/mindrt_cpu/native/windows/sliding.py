@@ -210,9 +210,10 @@ class Sliding:
         """One sweep's totals for a vector, whose channels start `offset` after those that the table points to."""
         sweep, lanes = self.sweep, self.lanes
         zero = self.image.zero.at(k).load().to(FLOAT32) if self.image.zero else None
-        totals = [
-            k.variable(k.constant(self.combine.identity, FLOAT32.times(lanes.count))) for _ in range(sweep.pixels)
-        ]
+        # The greatest of some bytes is a byte.
+        element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
+        identity = k.constant(max(self.combine.identity, element.limits[0]), element.times(lanes.count))
+        totals = [k.variable(identity) for _ in range(sweep.pixels)]
         with (
             k.loop(0, lines) as line,
             _loop(k, sweep.window, sweep.unrolled) as first,
@@ -223,7 +224,7 @@ class Sliding:
             # Each input is loaded once, and goes to every total whose window holds it.
             for place, uses in sweep.uses().items():
                 value = lanes.load(k.pointer(addresses[place], self.image.view.element) + offset + channel)
-                value = value.to(FLOAT32) if zero is None else value.to(FLOAT32) - zero
+                value = value.to(element) if zero is None else value.to(FLOAT32) - zero
                 for result, tap in uses:
                     totals[result].set(self.combine.add(totals[result].get(), value, weights[tap]))
         return totals
