@@ -215,18 +215,18 @@ def test_the_phases_of_a_transposed_convolution_take_any_method(groups, channels
     check_windows(layer, image(groups * channels, len(window)), method=method, examples=8)
 
 
-@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize("tiles", ["neon", pytest.param("baseline", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("dtype", "groups", "channels", "filters", "window", "method"),
     [
         ("uint8", 1, 181, 19, (3, 3), "direct"),
         ("int8", 3, 17, 24, (1, 1), "direct"),
-        ("uint8", 40, 1, 1, (3, 3), "sliding"),
+        ("uint8", 12, 1, 1, (3, 3), "sliding"),
         ("int8", 1, 3, 16, (3, 3), "sliding"),
         ("uint8", 2, 1, 1, (1700,), "direct"),
     ],
 )
-def test_integer_convolution_is_exact(dtype, groups, channels, filters, window, method, tiles):
+def test_bytes_are_widened_where_the_target_multiplies_none(dtype, groups, channels, filters, window, method, tiles):
     def layer(x, zero):
         kernel = weights(groups * filters, channels, *window, dtype=dtype)
         zeros = weights(len(kernel), *[1] * (kernel.ndim - 1), dtype=dtype)

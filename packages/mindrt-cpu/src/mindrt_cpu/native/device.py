@@ -90,7 +90,7 @@ class NativeDevice(NumpyDevice):
         return nests if isinstance(nests, Declined) else NativeKernel(frame, nests, self._compiler)
 
     def layouts(self, node: Node, offered: Sequence[Layout]) -> Choice | None:
-        return choose_layouts(node, offered)
+        return choose_layouts(node, offered, self._compiler.target)
 
     def record(self, recording: Recording) -> Kernel:
         return RecordedKernel(recording, self._compiler)

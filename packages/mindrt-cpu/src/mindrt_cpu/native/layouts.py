@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 from mindrt.backend import DEFAULT_LAYOUT, Fusion, Layout, Node, Operator, Shape, Value, View, dims
 from mindrt.backend import operators as op
+from mindrt_cpu.native.codegen.dots import left_bytes
+from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.windows.byte_images import MOST_PLANES
 
 Choice: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
@@ -25,9 +27,9 @@ _WINDOWS = {
 """With the weights' axes of channels and of filters, which come last where the weights arrive at run time."""
 
 
-def choose_layouts(node: Node, offered: Sequence[Layout]) -> Choice | None:
+def choose_layouts(node: Node, offered: Sequence[Layout], target: Target) -> Choice | None:
     if node.operator in _WINDOWS:
-        return _for_windows(node, offered)
+        return _for_windows(node, offered, target)
     if len(node.outputs) != 1 or not (rule := _rule_for(node.operator)):
         return None
     if not any(layout.order for layout in offered) and not _moves_last_axis_to_channels(node):
@@ -35,11 +37,12 @@ def choose_layouts(node: Node, offered: Sequence[Layout]) -> Choice | None:
     return offered, [_layout(node.output.shape, rule(node, offered))]
 
 
-def _for_windows(node: Node, offered: Sequence[Layout]) -> Choice:
+def _for_windows(node: Node, offered: Sequence[Layout], target: Target) -> Choice:
     source, *others = node.inputs
     channels_last = Layout.channels_last(source.rank).order
     # The few planes of a picture in bytes are interleaved by the copy that pads it.
-    is_picture = node.operator is op.integer_convolution and dims.at_most(source.shape[1], MOST_PLANES)
+    is_copied = node.operator is op.integer_convolution and node.attributes["groups"] == 1 and left_bytes(target)
+    is_picture = is_copied and dims.at_most(source.shape[1], MOST_PLANES)
     is_adjacent = offered[0].strides(source.shape)[1] == 1
     return [
         offered[0] if is_adjacent or is_picture else _layout(source.shape, channels_last),
