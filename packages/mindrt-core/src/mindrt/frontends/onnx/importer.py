@@ -1,10 +1,11 @@
 """Builds a graph's nodes in order, each through its converter or its function's body."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from mindrt.errors import MindrtError, ModelError, UnsupportedError
+from mindrt.errors import MindrtError, ModelError, OperandError, UnsupportedError
 from mindrt.frontends.onnx.bodies import Body
 from mindrt.frontends.onnx.library import Library, StandardFunction
 from mindrt.frontends.onnx.registry import Converter
@@ -94,6 +95,10 @@ class Importer:
             else:
                 inner = replace(scope, path=f"{scope.path}{node.name or node.kind}/")
                 result = self._call(definition, inputs, attributes, inner)
+        except OperandError as error:
+            if node.bodies or isinstance(definition, OnnxFunction) or not (settings := _settings(attributes)):
+                raise
+            raise OperandError(f"{error} It has {settings}.") from None
         except MindrtError:
             raise
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -129,3 +134,9 @@ class Importer:
         defaults = {name: array_of(x) if isinstance(x, Stored) else x for name, x in function.defaults.items()}
         scope = replace(scope, opsets={**scope.opsets, **function.opsets}, attributes={**defaults, **attributes})
         return self.run(function.body, dict.fromkeys(names) | dict(zip(names, inputs, strict=False)), scope)
+
+
+def _settings(attributes: Mapping[str, object]) -> str:
+    """A node's numbers and words. Operators do not know ONNX's names, so their errors cannot say which is at fault."""
+    plain = {name: value for name, value in attributes.items() if isinstance(value, int | float | str | tuple)}
+    return printable(", ".join(f"{name}={reprlib.repr(value)}" for name, value in plain.items()))

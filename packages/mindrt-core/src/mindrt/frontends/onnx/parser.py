@@ -94,7 +94,8 @@ class Parser:
         return list(map(self._node, nodes))
 
     def _node(self, node: NodeProto) -> OnnxNode:
-        attributes = self._attributes(node.attribute)
+        # ONNX leaves names that start with two underscores to the tools that write them.
+        attributes = self._attributes(each for each in node.attribute if not text(each.name).startswith("__"))
         bodies = tuple(attribute for attribute in attributes.values() if isinstance(attribute, OnnxGraph))
         captures = tuple(dict.fromkeys(name for body in bodies for name in body.captures))
         inputs, outputs = _without_omitted_tail(node.input), _without_omitted_tail(node.output)

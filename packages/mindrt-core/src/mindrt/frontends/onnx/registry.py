@@ -9,6 +9,7 @@ Inputs come by position, and an omitted one is None. Attributes come by keyword,
 converted to them. Two keywords are not attributes: `opset` is the version of the domain that the model imports, and
 `outputs` is the number of outputs up to the last one that is not omitted. Results beyond those are dropped.
 Optional attributes that several operators share can be declared once, in a TypedDict: `**shared: Unpack[Sliding]`.
+`ranges.py` has the annotations that limit a number.
 """
 
 import inspect
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
-from typing import Literal, TypeAlias, TypeVar, Union, Unpack, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Literal, TypeAlias, TypeVar, Union, Unpack, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -61,7 +62,11 @@ class Converter:
     def _attributes(self) -> dict[str, inspect.Parameter]:
         declared = self._of_kind(_Parameter.KEYWORD_ONLY)
         for rest in self._of_kind(_Parameter.VAR_KEYWORD):
-            shared = get_type_hints(get_args(rest.annotation)[0]) if get_origin(rest.annotation) is Unpack else {}
+            shared = (
+                get_type_hints(get_args(rest.annotation)[0], include_extras=True)
+                if get_origin(rest.annotation) is Unpack
+                else {}
+            )
             declared += [
                 _Parameter(key, _Parameter.KEYWORD_ONLY, default=None, annotation=shared[key]) for key in shared
             ]
@@ -114,6 +119,14 @@ def _as_annotated(given: object, annotation: object, what: str) -> object:
         return given
     for kind in _alternatives(annotation):
         origin, arguments = get_origin(kind) or kind, get_args(kind)
+        if origin is Annotated:
+            plain, allowed = arguments
+            number = _as_annotated(given, plain, what)
+            if allowed.holds(number):
+                return number
+            raise ModelError(f"{what} must be {allowed.words}, not {given!r}.")
+        if origin is bool and isinstance(given, int) and given not in (0, 1):
+            raise ModelError(f"{what} must be 0 or 1, not {given}.")
         if origin is Literal:
             if isinstance(given, int | str) and given in arguments:
                 return given

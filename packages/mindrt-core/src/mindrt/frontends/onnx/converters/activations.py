@@ -3,6 +3,7 @@
 from typing import Literal
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.ranges import NonZeroFloat
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Value, constant, dtypes
 
@@ -40,7 +41,7 @@ def selu(x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1
 
 
 @converter("Celu")
-def celu(x: Value, *, alpha: float = 1.0) -> Value:
+def celu(x: Value, *, alpha: NonZeroFloat = 1.0) -> Value:
     below = op.multiply(op.expm1(op.divide(_floats(x), alpha)), alpha)
     return op.where(op.less(x, 0), op.cast(below, x.dtype), x)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from mindrt.frontends.onnx.converters.float_sizes import truncated_sizes
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import DType, Node, Operator, Value, constant, dtypes
+
+RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": op.absolute,
@@ -187,13 +189,13 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 
 @converter("Cast")
-def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     """`saturate` and `round_mode` apply to 8-bit floats only."""
     return truncated_sizes(x, to) or op.cast(x, to)
 
 
 @converter("CastLike")
-def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     return cast(x, to=target.dtype)
 
 

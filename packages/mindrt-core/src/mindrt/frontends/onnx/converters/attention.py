@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.ranges import Natural, Range
 from mindrt.frontends.onnx.registry import converter
-from mindrt.ir import Dim, Value, dims, dtypes, require
+from mindrt.ir import Dim, Value, constant, dims, dtypes, require
+from mindrt.ir.expressions import LARGEST_SIZE
+
+WindowSize: TypeAlias = Annotated[int, Range("-1, for no limit, or more", lambda size: size >= -1)]
+RotaryWidth: TypeAlias = Annotated[int, Range("even, and 0 or more", lambda width: width >= 0 and width % 2 == 0)]
 
 _HIDDEN = float("-inf")
 
 
-def split_heads(x: Value, heads: Dim) -> Value:
+def split_heads(x: Value, heads: Dim, attribute: str = "num_heads") -> Value:
     """[batch, length, heads * size] as [batch, heads, length, size]. A tensor of rank 4 has that form already."""
     if x.rank == 4:
         return x
-    facts = ("cannot split {} into {} heads", x.type, heads)
+    facts = ("cannot split {} into {} heads, as {} asks", x.type, heads, attribute)
     require(x.rank == 3 and dims.less(0, heads), *facts)
     require(dims.equal(x.shape[2] % heads, 0), *facts)
     return op.move_axis(op.reshape(x, shape=(*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
@@ -51,6 +56,12 @@ class Attention:
     masks: list[Value] = field(default_factory=list)
     """Each holds bools, or floats to add to the scores."""
     causal_offset: Dim | None = None
+    starts: Value | None = None
+    ends: Value | None = None
+    """Each query sees its keys from `starts` up to `ends`, which broadcast to [batch, 1, queries, 1]."""
+    beyond: Value | None = None
+    """If given, the other keys are not hidden but get it added in place of the masks, which must hold floats."""
+    zero_masked_rows: bool = True
 
     def __post_init__(self) -> None:
         if self.scale is None and isinstance(size := self.query.shape[3], int):
@@ -64,19 +75,24 @@ class Attention:
     def key_positions(self) -> Value:
         return op.iota(size=self.key.shape[2])
 
+    @property
+    def query_positions(self) -> Value:
+        return op.expand_dims(op.iota(size=self.query.shape[2]), 1)
+
     def limit(self, offset: Dim | Value, behind: int | None = None, ahead: int | None = None) -> None:
         """Let query `i` see only keys so far behind and ahead of key `i + offset`."""
         if ahead is not None and not isinstance(offset, Value):
-            self.causal_offset, ahead = offset + ahead, None
+            self.causal_offset, ahead = offset + min(ahead, LARGEST_SIZE), None
         if behind is None and ahead is None:
             return
-        own = op.expand_dims(op.iota(size=self.query.shape[2]), 1)
-        own = op.add(own, offset if isinstance(offset, Value) else op.scalar_of(offset))
-        distance = op.subtract(self.key_positions, own)
+        own = op.add(self.query_positions, offset if isinstance(offset, Value) else op.scalar_of(offset))
         if behind is not None:
-            self.masks.append(op.less_equal(-behind, distance))
+            self.starts = op.subtract(own, min(behind, LARGEST_SIZE))
         if ahead is not None:
-            self.masks.append(op.less_equal(distance, ahead))
+            self.end_at(op.add(own, min(ahead, LARGEST_SIZE) + 1))
+
+    def end_at(self, ends: Value) -> None:
+        self.ends = op.minimum(self.ends, ends) if self.ends else ends
 
     def result(self) -> Value:
         if self.softcap > 0 or self.sink:
@@ -84,8 +100,15 @@ class Attention:
             return op.cast(
                 op.matmul(self.stages()[-1], op.cast(values, op.widened(self.query).dtype)), self.query.dtype
             )
-        operands = self.query, self.key, op.cast(self.value, self.query.dtype), self._mask()
-        return op.attention(*operands, scale=self.scale, causal_offset=self.causal_offset, zero_masked_rows=True)
+        operands = self.query, self.key, op.cast(self.value, self.query.dtype)
+        attributes = {
+            "scale": self.scale,
+            "causal_offset": self.causal_offset,
+            "zero_masked_rows": self.zero_masked_rows,
+        }
+        if band := self._band():
+            return op.banded_attention(*operands, *band, **attributes)
+        return op.attention(*operands, self._mask(), **attributes)
 
     def stages(self) -> Sequence[Value]:
         """The scores as first scaled, then capped, then masked, and then as weights."""
@@ -93,12 +116,26 @@ class Attention:
         keys = op.repeat_heads(op.widened(self.key), self.query.shape[1])
         scaled = op.multiply(op.matmul(op.widened(self.query), op.matrix_transpose(keys)), self.scale)
         capped = op.multiply(op.tanh(op.divide(scaled, self.softcap)), self.softcap) if self.softcap > 0 else scaled
-        every = masked = op.mask_scores(capped, self._mask(), self.causal_offset)
+        band = self._band()
+        mask = op.banded_mask(self.key.shape[2], *band) if band else self._mask()
+        every = masked = op.mask_scores(capped, mask, self.causal_offset)
         if self.sink:
             sinks = op.broadcast_to(op.expand_dims(op.widened(self.sink), 1, 2), shape=(*masked.shape[:3], 1))
             every = op.concat(masked, sinks, axis=3)
         weights = op.narrow(op.softmax_or_zeros(every), 3, 0, masked.shape[3])
         return scaled, capped, masked, weights
+
+    def _band(self) -> tuple[Value, Value, Value, Value] | None:
+        """The last operands of `banded_attention`, if there are bounds."""
+        if not (self.starts or self.ends):
+            return None
+        if self.beyond is None:
+            inside = self._mask() or constant(True)
+            outside = constant(False if inside.dtype == dtypes.BOOL else _HIDDEN, inside.dtype)
+        else:
+            inside = self._mask() or constant(0, self.query.dtype)
+            outside = self.beyond
+        return inside, outside, self.starts or op.scalar_of(0), self.ends or op.scalar_of(self.key.shape[2])
 
     def _mask(self) -> Value | None:
         flags = [mask for mask in self.masks if mask.dtype == dtypes.BOOL]
@@ -119,28 +156,28 @@ def attention(
     key_counts: Value | None = None,
     *,
     is_causal: bool = False,
-    kv_num_heads: int = 0,
-    q_num_heads: int = 0,
-    left_window_size: int = -1,
-    right_window_size: int = -1,
+    kv_num_heads: Natural = 0,
+    q_num_heads: Natural = 0,
+    left_window_size: WindowSize = -1,
+    right_window_size: WindowSize = -1,
     qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = 0,
+    softmax_precision: Literal[0, 1, 10, 11, 16] = 0,
     outputs: int,
 ) -> Sequence[Value]:
     """The softmax is always computed in at least 32 bits, whatever `softmax_precision` asks."""
     require(bool(past_key) == bool(past_value), "the past keys and values must be given together")
     require(not (past_key and key_counts), "nonpad_kv_seqlen cannot be used together with past keys")
-    keys = after_past(past_key, split_heads(key, kv_num_heads))
-    values = after_past(past_value, split_heads(value, kv_num_heads))
-    plan = Attention(split_heads(query, q_num_heads), keys, values, scale, softcap)
+    keys = after_past(past_key, split_heads(key, kv_num_heads, "kv_num_heads"))
+    values = after_past(past_value, split_heads(value, kv_num_heads, "kv_num_heads"))
+    plan = Attention(split_heads(query, q_num_heads, "q_num_heads"), keys, values, scale, softcap)
     if mask:
         plan.masks.append(_lengthened(mask, keys.shape[2]))
     offset: Dim | Value = past_key.shape[2] if past_key else 0
     if key_counts:
         counts = for_each_sequence(key_counts, query.shape[0])
-        plan.masks.append(op.less(plan.key_positions, counts))
+        plan.end_at(counts)
         offset = op.subtract(counts, op.scalar_of(plan.query.shape[2]))
     behind, ahead = (size if size >= 0 else None for size in (left_window_size, right_window_size))
     plan.limit(offset, behind, 0 if is_causal else ahead)
@@ -167,7 +204,7 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: bool, width: Dim = 0) 
     pairs = (size if width == 0 else width) // 2
     require(
         dims.both(dims.less_equal(0, width), dims.less_equal(2 * pairs, size)),
-        "cannot rotate {} features of {}",
+        "cannot rotate rotary_embedding_dim = {} features of {}",
         width,
         x.type,
     )
@@ -196,8 +233,8 @@ def rotary_embedding(
     positions: Value | None = None,
     *,
     interleaved: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
+    num_heads: Natural = 0,
+    rotary_embedding_dim: RotaryWidth = 0,
 ) -> Value:
     if positions:
         cos, sin = op.take(cos, positions, axis=0), op.take(sin, positions, axis=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal, TypeAlias
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.bodies import Body
@@ -9,6 +10,8 @@ from mindrt.frontends.onnx.containers import Maybe, from_tensors, padded, to_ten
 from mindrt.frontends.onnx.converters.operands import dim_of
 from mindrt.frontends.onnx.registry import Ints, converter
 from mindrt.ir import Value, constant, dims, dtypes, require
+
+Directions: TypeAlias = tuple[Literal[0, 1], ...]
 
 _NO_LIMIT = 2**63 - 1
 
@@ -69,11 +72,11 @@ def scan(
     body: Body,
     num_scan_inputs: int,
     scan_input_axes: Ints = (),
-    scan_input_directions: Ints = (),
+    scan_input_directions: Directions = (),
     scan_output_axes: Ints = (),
-    scan_output_directions: Ints = (),
+    scan_output_directions: Directions = (),
 ) -> Sequence[Value]:
-    require(0 < num_scan_inputs <= len(inputs), "it cannot scan {} of {} inputs", num_scan_inputs, len(inputs))
+    require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is {}, of {} inputs", num_scan_inputs, len(inputs))
     states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     ways_in = _ways(scan_input_axes, scan_input_directions, len(scanned))
     sources = [when_typed(partial(_steps_first, *way), x) for x, way in zip(scanned, ways_in, strict=True)]
@@ -114,10 +117,10 @@ def _common_length(first: Value, *others: Value) -> Value:
 
 @converter("Scan", since=8)
 def scan_batches(
-    lengths: Value | None, *inputs: Value, body: Body, num_scan_inputs: int, directions: Ints = ()
+    lengths: Value | None, *inputs: Value, body: Body, num_scan_inputs: int, directions: Directions = ()
 ) -> Sequence[Value]:
     """In opset 8 every input and output has a batch axis first, and each item may have a length of its own."""
-    require(0 < num_scan_inputs <= len(inputs), "it cannot scan {} of {} inputs", num_scan_inputs, len(inputs))
+    require(0 < num_scan_inputs <= len(inputs), "num_scan_inputs is {}, of {} inputs", num_scan_inputs, len(inputs))
     states = len(inputs) - num_scan_inputs
 
     def one_item(item: Value, going: Value) -> Sequence[Value]:

@@ -1,9 +1,12 @@
 """Converters for the operators that make a tensor from attributes, from sizes or from chance."""
 
+from typing import Annotated, TypeAlias
+
 import numpy as np
 
 from mindrt import operators as op
-from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
+from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of, require_all
+from mindrt.frontends.onnx.ranges import Naturals, NonNegativeFloat, PositiveInt, Range
 from mindrt.frontends.onnx.registry import Floats, Ints, converter
 from mindrt.ir import (
     Array,
@@ -20,6 +23,8 @@ from mindrt.ir import (
     float_dims,
     require,
 )
+
+DropoutRatio: TypeAlias = Annotated[float, Range("0 or more, and below 1", lambda ratio: 0 <= ratio < 1)]
 
 
 @converter("Constant")
@@ -94,7 +99,7 @@ def _as_float_holds(size: Dim, dtype: DType) -> Dim:
 
 @converter("RandomUniform")
 def random_uniform(
-    *, shape: Ints, dtype: DType = dtypes.FLOAT32, low: float = 0.0, high: float = 1.0, seed: float | None = None
+    *, shape: Naturals, dtype: DType = dtypes.FLOAT32, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
     return random_uniform_like(op.full(shape, 0, dtype), low=low, high=high, seed=seed)
 
@@ -103,19 +108,25 @@ def random_uniform(
 def random_uniform_like(
     x: Value, *, dtype: DType | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
+    require(low <= high, "low, {}, is above high, {}", low, high)
     return _draw(op.random_uniform, x, dtype, low, high - low, seed)
 
 
 @converter("RandomNormal")
 def random_normal(
-    *, shape: Ints, dtype: DType = dtypes.FLOAT32, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+    *,
+    shape: Naturals,
+    dtype: DType = dtypes.FLOAT32,
+    mean: float = 0.0,
+    scale: NonNegativeFloat = 1.0,
+    seed: float | None = None,
 ) -> Value:
     return random_normal_like(op.full(shape, 0, dtype), mean=mean, scale=scale, seed=seed)
 
 
 @converter("RandomNormalLike")
 def random_normal_like(
-    x: Value, *, dtype: DType | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+    x: Value, *, dtype: DType | None = None, mean: float = 0.0, scale: NonNegativeFloat = 1.0, seed: float | None = None
 ) -> Value:
     return _draw(op.random_normal, x, dtype, mean, scale, seed)
 
@@ -134,8 +145,9 @@ def bernoulli(chance: Value, *, dtype: DType | None = None, seed: float | None =
 
 @converter("Multinomial")
 def multinomial(
-    logits: Value, *, dtype: DType = dtypes.INT32, sample_size: int = 1, seed: float | None = None
+    logits: Value, *, dtype: DType = dtypes.INT32, sample_size: PositiveInt = 1, seed: float | None = None
 ) -> Value:
+    require(dtype in (dtypes.INT32, dtypes.INT64), "dtype must be int32 or int64, not {}", dtype)
     require(logits.rank == 2, "expected logits of the shape [batch, classes], not {}", logits.type)
     bounds = op.expand_dims(op.cumulative_sum(op.softmax(op.widened(logits), axes=(1,)), axis=1), 1)
     draws = op.random_uniform(shape=(logits.shape[0], sample_size, 1), dtype=bounds.dtype, seeds=op.Seeds(seed))
@@ -145,7 +157,7 @@ def multinomial(
 
 
 @converter("Dropout")
-def dropout_at_inference(x: Value, *, ratio: float = 0.5, is_test: int = 1, opset: int) -> tuple[Value, Value]:
+def dropout_at_inference(x: Value, *, ratio: DropoutRatio = 0.5, is_test: int = 1, opset: int) -> tuple[Value, Value]:
     return x, op.full(x.shape, 1, dtypes.BOOL if opset >= 10 else x.dtype)
 
 
@@ -157,5 +169,8 @@ def dropout(
         return x, op.full(x.shape, True, dtypes.BOOL)
     wide = op.widened(x)
     chance = op.where(as_scalar(training), op.cast(constant(0.5) if ratio is None else as_scalar(ratio), wide.dtype), 0)
+    require_all(
+        op.logical_and(op.less_equal(0, chance), op.less(chance, 1)), "the ratio must be 0 or more, and below 1"
+    )
     kept = op.less_equal(chance, random_uniform_like(wide, seed=seed))
     return op.cast(op.where(kept, op.divide(wide, op.subtract(1, chance)), 0), x.dtype), kept

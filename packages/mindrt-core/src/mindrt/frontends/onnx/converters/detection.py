@@ -7,8 +7,9 @@ from functools import reduce
 from typing import Literal
 
 from mindrt import operators as op
-from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of
-from mindrt.frontends.onnx.registry import Ints, converter
+from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of, require_all
+from mindrt.frontends.onnx.ranges import Natural, PositiveFloat, PositiveInt, PositiveInts
+from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Dim, Value, constant, dims, dims_of, dtypes, require
 
 # Regions are sampled on a grid of shape [regions, bins down, samples down, bins across, samples across, channels].
@@ -51,7 +52,6 @@ class _Samples:
 
 
 def _samples_along(axis: int, corners: Value, bins: int, size: Dim, ratio: int, least_extent: float) -> _Samples:
-    require(bins > 0, "the output's size must be positive, not {}", bins)
     start, dtype = op.pick(corners, 1, 1 - axis), corners.dtype
     step = op.divide(op.maximum(op.subtract(op.pick(corners, 1, 3 - axis), start), least_extent), bins)
     count = constant(ratio, dtype) if ratio > 0 else op.ceil(step)
@@ -78,10 +78,10 @@ def region_align(
     *,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
     mode: Literal["avg", "max"] = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
+    output_height: PositiveInt = 1,
+    output_width: PositiveInt = 1,
+    sampling_ratio: Natural = 0,
+    spatial_scale: PositiveFloat = 1.0,
     opset: int,
 ) -> Value:
     require(x.rank == 4 and images.rank == 1, "cannot read the images {} of {}", images.type, x.type)
@@ -106,8 +106,10 @@ def region_align(
 
 
 @converter("MaxRoiPool")
-def region_max_pool(x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
-    require(x.rank == 4 and len(pooled_shape) == 2, "cannot pool {} to {}", x.type, pooled_shape)
+def region_max_pool(
+    x: Value, regions: Value, *, pooled_shape: PositiveInts, spatial_scale: PositiveFloat = 1.0
+) -> Value:
+    require(x.rank == 4 and len(pooled_shape) == 2, "cannot pool {} to the pooled_shape {}", x.type, pooled_shape)
     op.require_exact_shape(regions, (*regions.shape[:1], 5), "the regions")
     op.common_dtype(x, regions, among=dtypes.FLOATS)
     scaled = op.multiply(op.widened(regions), spatial_scale)
@@ -144,11 +146,14 @@ def non_max_suppression(
         half = op.multiply(sides, 0.5)
         boxes = op.concat(op.subtract(centres, half), op.add(centres, half), axis=2)
     count = dims.maximum(dims.minimum(dim_of(limit), boxes.shape[1]), 0) if limit else 0
-    thresholds = (
+    overlap, score = (
         as_scalar(given) if given else constant(default, boxes.dtype)
         for given, default in ((most_overlap, 0.0), (least_score, -math.inf))
     )
-    ranked = op.suppress_overlaps(boxes, scores, *thresholds, limit=count)
+    require_all(
+        op.logical_and(op.less_equal(0, overlap), op.less_equal(overlap, 1)), "iou_threshold must be from 0 to 1"
+    )
+    ranked = op.suppress_overlaps(boxes, scores, overlap, score, limit=count)
     flat = op.reshape(ranked, shape=(ranked.type.size,))
     kept = op.nonzero(op.less_equal(0, flat))
     group, classes = op.divide(kept, op.scalar_of(count)), op.scalar_of(ranked.shape[1])

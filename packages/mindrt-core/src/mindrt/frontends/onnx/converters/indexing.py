@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from mindrt import operators as op
-from mindrt.frontends.onnx.converters.operands import dim_of, flattened
+from mindrt.frontends.onnx.converters.operands import dim_of, flattened, require_lengths
+from mindrt.frontends.onnx.ranges import Natural
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Value, constant, dims, dtypes, require, static
 
@@ -28,7 +29,14 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 def _as_rows(x: Value, indices: Value, batch_axes: int = 0) -> tuple[Value, Value]:
     """`x` with the axes that the tuples in `indices` address made into one, and each tuple's position along that."""
     facts = ("the indices {} do not fit {}", indices.type, x.type)
-    require(0 <= batch_axes < indices.rank, *facts)
+    require(indices.rank > 0, *facts)
+    require(
+        batch_axes < min(indices.rank, x.rank + 1),
+        "batch_dims is {}, too many for {} and {}",
+        batch_axes,
+        x.type,
+        indices.type,
+    )
     count = static(indices.shape[-1], indices)
     addressed = batch_axes + count
     require(addressed <= x.rank, *facts)
@@ -43,7 +51,7 @@ def _as_rows(x: Value, indices: Value, batch_axes: int = 0) -> tuple[Value, Valu
 
 
 @converter("GatherND")
-def gather_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_tuples(x: Value, indices: Value, *, batch_dims: Natural = 0) -> Value:
     return op.take(*_as_rows(x, indices, batch_dims), axis=0)
 
 
@@ -109,6 +117,7 @@ def scatter_into_cache(
 @converter("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int) -> Value:
     axis, classes = op.positive_axis(axis, indices.rank + 1), dim_of(op.cast(depth, dtypes.INT64))
+    require(dims.less_equal(0, classes), "the depth cannot be negative, but is {}", classes)
     chosen = op.expand_dims(op.cast(indices, dtypes.INT64), axis)
     if opset >= 11:
         chosen = op.where(op.less(chosen, 0), op.add(chosen, op.scalar_of(classes)), chosen)
@@ -119,7 +128,9 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opse
 
 @converter("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0) -> Value:
-    require(x.rank >= 2 and batch_axis != time_axis, "{} needs one axis for the batch and one for time", x.type)
+    require(batch_axis != time_axis, "batch_axis and time_axis must differ")
+    require(x.rank >= 2, "{} needs one axis for the batch and one for time", x.type)
+    require_lengths(lengths, x.shape[time_axis])
     ones = (1,) * x.rank
     times = op.reshape(op.iota(size=x.shape[time_axis]), shape=op.with_size(ones, time_axis, x.shape[time_axis]))
     ends = op.reshape(lengths, shape=op.with_size(ones, batch_axis, x.shape[batch_axis]))
@@ -152,7 +163,10 @@ def top_by_attribute(x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
 
 @converter("TopK", since=10)
 def top(x: Value, k: Value, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> Sequence[Value]:
-    return op.top_k.many(x, axis=op.positive_axis(axis, x.rank), count=dim_of(k), descending=largest)
+    axis, count = op.positive_axis(axis, x.rank), dim_of(k)
+    fits = dims.both(dims.less_equal(0, count), dims.less_equal(count, x.shape[axis]))
+    require(fits, "cannot take k = {} elements from axis {} of {}", count, axis, x.type)
+    return op.top_k.many(x, axis=axis, count=count, descending=largest)
 
 
 @converter("Unique")

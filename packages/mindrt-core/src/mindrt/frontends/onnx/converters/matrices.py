@@ -20,8 +20,8 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
     opset: int,
 ) -> Value:
     require(b.rank == 2 and (a.rank == 2 or opset >= 29), "cannot multiply the matrices {} and {}", a.type, b.type)

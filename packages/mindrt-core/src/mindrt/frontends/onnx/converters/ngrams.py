@@ -1,10 +1,12 @@
 """The converter for TfIdfVectorizer, over integer tokens."""
 
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.ranges import Natural, Naturals, PositiveInt
 from mindrt.frontends.onnx.registry import Floats, Ints, converter
 from mindrt.ir import Array, Value, constant, dims, dtypes, require
 
@@ -16,16 +18,23 @@ def count_ngrams(
     x: Value,
     *,
     mode: Literal["TF", "IDF", "TFIDF"],
-    min_gram_length: int,
-    max_gram_length: int,
-    max_skip_count: int,
-    ngram_counts: Ints,
-    ngram_indexes: Ints,
+    min_gram_length: PositiveInt,
+    max_gram_length: PositiveInt,
+    max_skip_count: Natural,
+    ngram_counts: Naturals,
+    ngram_indexes: Naturals,
     pool_int64s: Ints = (),
     weights: Floats = (),
 ) -> Value:
     require(x.rank in (1, 2), "expected one row of tokens or several, not {}", x.type)
     require(len(ngram_counts) <= _MOST_GRAM_LENGTH, "n-grams may have at most {} tokens", _MOST_GRAM_LENGTH)
+    facts = ("min_gram_length is {}, above max_gram_length, {}", min_gram_length, max_gram_length)
+    require(min_gram_length <= max_gram_length, *facts)
+    facts = ("max_gram_length is {}, but ngram_counts has {} lengths", max_gram_length, len(ngram_counts))
+    require(max_gram_length <= len(ngram_counts), *facts)
+    bounds = [*ngram_counts, len(pool_int64s)]
+    whole = all(low <= high and (high - low) % size == 0 for size, (low, high) in enumerate(pairwise(bounds), 1))
+    require(whole, "ngram_counts {} do not divide pool_int64s into n-grams", ngram_counts)
     rows = op.reshape(op.cast(x, dtypes.INT64), shape=(dims.product(x.shape[:-1]), x.shape[-1]))
     parts = []
     for length, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts[1:]), 1):

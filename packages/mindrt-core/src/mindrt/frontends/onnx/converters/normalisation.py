@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.windows import along_channels, spatial_axes
+from mindrt.frontends.onnx.ranges import PositiveInt
 from mindrt.frontends.onnx.registry import Ints, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 
@@ -96,11 +97,18 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 
 @converter("GroupNormalization")
 def group_norm(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int = 21
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: PositiveInt,
+    epsilon: float = 1e-5,
+    stash_type: DType = dtypes.FLOAT32,
+    opset: int = 21,
 ) -> Value:
     """Before opset 21, there is one scale and bias for each group, not for each channel."""
-    facts = ("cannot divide the channels of {} into {} groups", x.type, num_groups)
-    require(x.rank >= 2 and num_groups > 0 and dims.equal(x.shape[1] % num_groups, 0), *facts)
+    facts = ("cannot divide the channels of {} into {} groups, as num_groups asks", x.type, num_groups)
+    require(x.rank >= 2 and dims.equal(x.shape[1] % num_groups, 0), *facts)
     members = x.shape[1] // num_groups
     grouped = op.reshape(x, shape=(x.shape[0], num_groups, members, dims.product(x.shape[2:])))
     weights = (op.reshape(each, shape=(num_groups, members if opset >= 21 else 1, 1)) for each in (scale, bias))
@@ -126,8 +134,10 @@ def unit_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 
 @converter("LRN")
-def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
-    require(x.rank >= 2 and size > 0, "cannot normalise {} over {} channels", x.type, size)
+def local_response_norm(
+    x: Value, *, size: PositiveInt, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    require(x.rank >= 2, "cannot normalise {} over {} channels", x.type, size)
     op.common_dtype(x, among=dtypes.FLOATS)
     wide = op.widened(x)
     squares = op.reshape(op.multiply(wide, wide), shape=(x.shape[0], 1, x.shape[1], dims.product(x.shape[2:])))

@@ -23,3 +23,15 @@ def axes_of(x: Value) -> tuple[int, ...]:
 
 def flattened(x: Value) -> Value:
     return op.reshape(x, shape=(x.type.size,))
+
+
+def require_all(condition: Value, message: str, *facts: object) -> None:
+    """`require` for the contents of tensors. Unless they are known at load, the run waits for the answer."""
+    everywhere = op.reduce_min(flattened(condition), axes=(0,))
+    require(dim_of(op.cast(everywhere, dtypes.INT64)), message, *facts)
+
+
+def require_lengths(lengths: Value, longest: Dim) -> None:
+    wide = op.cast(lengths, dtypes.INT64)
+    within = op.logical_and(op.less_equal(0, wide), op.less_equal(wide, op.scalar_of(longest)))
+    require_all(within, "one of sequence_lens is out of range: each must be from 0 to {}", longest)

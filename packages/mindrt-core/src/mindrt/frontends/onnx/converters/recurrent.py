@@ -8,8 +8,10 @@ from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters import activations as functions
+from mindrt.frontends.onnx.converters.operands import require_lengths
+from mindrt.frontends.onnx.ranges import PositiveFloat, PositiveInt
 from mindrt.frontends.onnx.registry import Floats, Strings, converter
-from mindrt.ir import Shape, Value, dtypes, require
+from mindrt.ir import Shape, Value, dims, dtypes, require
 
 Layer: TypeAlias = Callable[..., Sequence[Value]]
 """Maps (which direction, recurrent weights, *initial states, projected input) to the histories of the states."""
@@ -27,6 +29,12 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "thresholdedrelu": functions.thresholded_relu,
     "hardsigmoid": functions.hard_sigmoid,
     "elu": functions.elu,
+    # Only onnxruntime's fused operators have these.
+    "selu": functions.selu,
+    "celu": functions.celu,
+    "hardswish": functions.hard_swish,
+    "silu": functions.swish,
+    "parametricsoftplus": lambda x, alpha=1.0, beta=1.0: op.multiply(op.softplus(op.multiply(x, beta)), alpha),
 }
 
 
@@ -36,18 +44,19 @@ class Recurring(TypedDict, total=False):
     activation_alpha: Floats
     activation_beta: Floats
     activations: Strings
-    clip: float
+    clip: PositiveFloat
     direction: Literal["forward", "reverse", "bidirectional"]
-    hidden_size: int
+    hidden_size: PositiveInt
     layout: bool
 
 
-def activation_named(name: str, alphas: list[float], betas: list[float]) -> op.Activation:
+def activation_named(name: str, alphas: list[float], betas: list[float], gammas: Sequence[float] = ()) -> op.Activation:
     """An activation function, which takes those parameters that it has from the front of the lists."""
-    require(name.lower() in _ACTIVATIONS, "there is no activation {!r}", name)
+    require(name.lower() in _ACTIVATIONS, "{!r} is not among the activations", name)
     function = _ACTIVATIONS[name.lower()]
     declared = inspect.signature(function).parameters
-    given = {key: left.pop(0) for key, left in (("alpha", alphas), ("beta", betas)) if left and key in declared}
+    lists = {"alpha": alphas, "beta": betas, "gamma": list(gammas)}
+    given = {key: left.pop(0) for key, left in lists.items() if left and key in declared}
     return partial(function, **given) if given else function
 
 
@@ -79,7 +88,13 @@ class _Network:
 
     def __post_init__(self) -> None:
         require(self.x.rank == self.recurrence.rank == 3, "{} does not fit {}", self.recurrence.type, self.x.type)
-        size, directions = self.settings.get("hidden_size") or self.recurrence.shape[2], len(self.reversals)
+        size, directions = self.settings.get("hidden_size", self.recurrence.shape[2]), len(self.reversals)
+        require(
+            dims.equal(size, self.recurrence.shape[2]),
+            "hidden_size is {}, but the recurrent weights are {}",
+            size,
+            self.recurrence.type,
+        )
         op.require_exact_shape(self.recurrence, (directions, self.gates * size, size), "the recurrent weights")
         op.require_exact_shape(self.weights, (directions, self.gates * size, self.x.shape[2]), "the input weights")
         if self.bias:
@@ -105,6 +120,8 @@ class _Network:
         shape = (len(self.reversals), x.shape[1], self.recurrence.shape[2])
         states = [self._initial(state, shape) if state else op.full(shape, 0, x.dtype) for state in initial]
         lengths = self.lengths and op.cast(self.lengths, dtypes.INT64)
+        if lengths:
+            require_lengths(lengths, x.shape[0])
         results = []
         for index, reverse in enumerate(self.reversals):
             weights, recurrence = (op.matrix_transpose(op.pick(w, 0, index)) for w in (self.weights, self.recurrence))
@@ -163,12 +180,13 @@ def gru(
     lengths: Value | None = None,
     hidden: Value | None = None,
     *,
-    linear_before_reset: bool = False,
+    linear_before_reset: int = 0,
     **settings: Unpack[Recurring],
 ) -> Sequence[Value]:
     chosen, clip = _activations(("sigmoid", "tanh"), settings), settings.get("clip")
     network = _Network(x, weights, recurrence, bias, lengths, 3, settings)
     size = recurrence.shape[2]
+    reset_after = linear_before_reset != 0
 
     def outer_bias(index: int) -> Value:
         """All but the candidate's recurrent bias, which the reset gate may scale."""
@@ -178,9 +196,9 @@ def gru(
     def layer(index: int, recurrence: Value, hidden: Value, projected: Value) -> Sequence[Value]:
         operands = projected, recurrence, hidden, op.narrow(network.biases(index)[1], 0, 2 * size, size)
         if chosen[index] == [op.sigmoid, op.tanh] and clip is None:
-            return op.gru.many(*operands, reset_after=linear_before_reset)
+            return op.gru.many(*operands, reset_after=reset_after)
         gate, activation = (_clipping(function, clip) for function in chosen[index])
-        return [op.gru_by_steps(*operands, reset_after=linear_before_reset, gate=gate, activation=activation)]
+        return [op.gru_by_steps(*operands, reset_after=reset_after, gate=gate, activation=activation)]
 
     return network.run(layer, hidden, bias=outer_bias)
 

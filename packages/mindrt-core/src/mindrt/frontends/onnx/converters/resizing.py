@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.operands import require_all
 from mindrt.frontends.onnx.registry import Floats, Ints, converter
 from mindrt.ir import Dim, Shape, Value, constant, dims, dims_of, dtypes, from_elements, require
 
@@ -36,7 +37,7 @@ class _Target:
 
 def _as_meant(scale: float) -> Fraction:
     """The short fraction that a float32 stands for: 0.7 of 10 elements are 7, though the float32 is a little less."""
-    require(0 < scale < math.inf, "a scale must be positive, not {}", scale)
+    require(0 < scale < math.inf, "the scales must be positive, not {}", scale)
     short = Fraction(scale).limit_denominator(4096)
     return short if np.float32(short) == np.float32(scale) else Fraction(scale)
 
@@ -53,6 +54,7 @@ def _by_scales(space: Shape, scales: Value) -> list[_Target]:
             for size, s in zip(space, exact, strict=True)
         ]
     scales = op.reshape(op.cast(scales, dtypes.FLOAT32), shape=(len(space),))
+    require_all(op.logical_and(op.less(0, scales), op.less(scales, math.inf)), "the scales must be positive")
     counts = op.cast(op.multiply(op.cast(from_elements(space), scales.dtype), scales), dtypes.INT64)
     return [_Target(count, op.cast(op.pick(scales, 0, axis), _FLOAT64)) for axis, count in enumerate(dims_of(counts))]
 
@@ -60,6 +62,8 @@ def _by_scales(space: Shape, scales: Value) -> list[_Target]:
 def _by_sizes(space: Shape, sizes: Value, policy: str) -> list[_Target]:
     op.require_exact_shape(sizes, (len(space),), "the sizes")
     pairs = list(zip(dims_of(op.reshape(sizes, shape=(len(space),))), space, strict=True))
+    for count, _ in pairs:
+        require(dims.less_equal(0, count), "the sizes cannot be negative, but one is {}", count)
     if policy == "stretch":
         factors = [count // size if size != 0 else 0 for count, size in pairs]
         return [
@@ -189,4 +193,5 @@ def upsample(x: Value, scales: Value, *, mode: Literal["nearest", "linear", "bil
 def upsample_by_attribute(
     x: Value, *, scales: Floats, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
 ) -> Value:
+    require(all(scale >= 1 for scale in scales), "the scales must be at least 1, not {}", scales)
     return upsample(x, constant(scales, dtypes.FLOAT32), mode=mode)

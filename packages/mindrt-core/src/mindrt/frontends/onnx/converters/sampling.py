@@ -4,6 +4,7 @@ from typing import Literal, Unpack
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.windows import Convolving, convolution_geometry, with_bias
+from mindrt.frontends.onnx.ranges import PositiveInt
 from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import Value, dims, dims_of, dtypes, require
 
@@ -41,14 +42,19 @@ def deformable_convolution(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    offset_group: int = 1,
+    offset_group: PositiveInt = 1,
     **sliding: Unpack[Convolving],
 ) -> Value:
     """Samples each tap of each window at its shifted place, and multiplies the filters by those columns."""
     space, window, group = x.shape[2:], weight.shape[2:], sliding.get("group", 1)
     geometry = convolution_geometry(x, weight, sliding)
     counts, rank, taps = op.window_counts(x, window, **geometry), len(space), dims.product(window)
-    require(min(group, offset_group) > 0, "the counts of groups must be positive")
+    require(
+        dims.equal(x.shape[1] % offset_group, 0),
+        "offset_group, {}, does not divide the channels of {}",
+        offset_group,
+        x.type,
+    )
     (batch, channels), filters = x.shape[:2], weight.shape[0]
     op.require_exact_shape(offsets, (batch, offset_group * taps * rank, *counts), "the offsets")
     shifts = op.reshape(op.widened(offsets), shape=(batch * offset_group, *window, rank, *counts))

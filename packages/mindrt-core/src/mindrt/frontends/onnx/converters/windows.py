@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias, TypedDict, Unpack
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.ranges import Naturals, PositiveInt, PositiveInts
 from mindrt.frontends.onnx.registry import Ints, converter
 from mindrt.ir import Dim, Shape, Value, dims, dims_of, dtypes, require
 
@@ -14,14 +15,14 @@ class Sliding(TypedDict, total=False):
     """The attributes that say how a window moves."""
 
     auto_pad: AutoPad
-    dilations: Ints
-    kernel_shape: Ints
-    pads: Ints
-    strides: Ints
+    dilations: PositiveInts
+    kernel_shape: PositiveInts
+    pads: Naturals
+    strides: PositiveInts
 
 
 class Convolving(Sliding, total=False):
-    group: int
+    group: PositiveInt
 
 
 class Pooling(Sliding, total=False):
@@ -54,9 +55,9 @@ def geometry_of(space: Shape, window: Shape, sliding: Sliding) -> op.Geometry:
     rank, auto_pad = len(space), sliding.get("auto_pad", "NOTSET")
     strides, dilations = sliding.get("strides") or (1,) * rank, sliding.get("dilations") or (1,) * rank
     pads = (auto_pad != "VALID" and sliding.get("pads")) or (0,) * (2 * rank)
-    facts = ("the kernel {}, strides {}, dilations {} and pads {} do not fit {} spatial axes",)
+    facts = ("the kernel_shape {}, strides {}, dilations {} and pads {} do not fit {} spatial axes",)
     fits = len(window) == len(strides) == len(dilations) == rank > 0 and len(pads) == 2 * rank
-    require(fits and min(*strides, *dilations) > 0, *facts, window, strides, dilations, pads, rank)
+    require(fits, *facts, window, strides, dilations, pads, rank)
     padding: tuple[Shape, Shape] = pads[:rank], pads[rank:]
     if auto_pad.startswith("SAME"):
         totals = [
@@ -69,7 +70,7 @@ def geometry_of(space: Shape, window: Shape, sliding: Sliding) -> op.Geometry:
 
 def convolution_geometry(x: Value, weight: Value, sliding: Sliding) -> op.Geometry:
     if declared := sliding.get("kernel_shape"):
-        op.require_exact_shape(weight, (*weight.shape[:2], *declared), "the weight")
+        op.require_exact_shape(weight, (*weight.shape[:2], *declared), "the weight, by kernel_shape,")
     return geometry_of(x.shape[2:], weight.shape[2:], sliding)
 
 
@@ -85,19 +86,20 @@ def transposed_convolution(
     weight: Value,
     bias: Value | None = None,
     *,
-    output_padding: Ints = (),
-    output_shape: Ints = (),
+    output_padding: Naturals = (),
+    output_shape: PositiveInts = (),
     **sliding: Unpack[Convolving],
 ) -> Value:
     space, window, auto_pad = x.shape[2:], weight.shape[2:], sliding.get("auto_pad", "NOTSET")
     geometry = convolution_geometry(x, weight, sliding)
     extra = output_padding or (0,) * len(space)
-    require(len(extra) == len(space), "the output padding {} does not fit {}", extra, x.type)
+    require(len(extra) == len(space), "output_padding {} does not fit {}", extra, x.type)
+    steps = zip(extra, geometry["strides"], geometry["dilations"], strict=True)
+    fits = all(more < max(stride, dilation) for more, stride, dilation in steps)
+    require(fits, "output_padding {} must be less than the strides or the dilations", extra)
     before, after = geometry["before"], geometry["after"]
     if output_shape or auto_pad.startswith("SAME"):
-        require(
-            len(output_shape) in (0, len(space), x.rank), "the output shape {} does not fit {}", output_shape, x.type
-        )
+        require(len(output_shape) in (0, len(space), x.rank), "output_shape {} does not fit {}", output_shape, x.type)
         totals = []
         for axis, (size, stride) in enumerate(zip(space, geometry["strides"], strict=True)):
             whole = (size - 1) * stride + (window[axis] - 1) * geometry["dilations"][axis] + 1 + extra[axis]
@@ -145,13 +147,12 @@ def average_pool(x: Value, *, count_include_pad: bool = False, **sliding: Unpack
 
 
 def _powers(x: Value, p: int) -> Value:
-    require(p > 0, "p must be positive, not {}", p)
     op.common_dtype(x, among=dtypes.FLOATS)
     return op.power(op.absolute(op.widened(x)), p)
 
 
 @converter("LpPool", since=2)
-def norm_pool(x: Value, *, p: int = 2, **sliding: Unpack[Pooling]) -> Value:
+def norm_pool(x: Value, *, p: PositiveInt = 2, **sliding: Unpack[Pooling]) -> Value:
     window, geometry = _pool_geometry(x, sliding)
     total = op.sum_pool(_powers(x, p), window=window, **geometry)
     return op.cast(op.power(total, 1 / p), x.dtype)
@@ -168,7 +169,7 @@ def global_max_pool(x: Value) -> Value:
 
 
 @converter("GlobalLpPool", since=2)
-def global_norm_pool(x: Value, *, p: int = 2) -> Value:
+def global_norm_pool(x: Value, *, p: PositiveInt = 2) -> Value:
     return op.cast(op.power(op.reduce_sum(_powers(x, p), axes=spatial_axes(x)), 1 / p), x.dtype)
 
 

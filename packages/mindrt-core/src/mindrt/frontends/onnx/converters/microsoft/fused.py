@@ -8,6 +8,7 @@ from mindrt import operators as op
 from mindrt.frontends.onnx.converters import activations, normalisation, windows
 from mindrt.frontends.onnx.converters.matrices import gemm
 from mindrt.frontends.onnx.converters.recurrent import activation_named
+from mindrt.frontends.onnx.ranges import NonNegativeFloat, PositiveInt
 from mindrt.frontends.onnx.registry import MICROSOFT, Floats, converter
 from mindrt.ir import Value, dtypes, require
 
@@ -50,12 +51,12 @@ def scaled_matmul(
     b: Value,
     *,
     alpha: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-    transBatchA: bool = False,
-    transBatchB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
 ) -> Value:
-    def arranged(x: Value, rows_first: bool, transposed: bool) -> Value:
+    def arranged(x: Value, rows_first: int, transposed: int) -> Value:
         if x.rank < 2:
             return x
         x = op.move_axis(x, 0, -2) if rows_first else x
@@ -74,13 +75,14 @@ def activated_gemm(
     activation: str,
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Value:
-    alphas, betas = ([] if given is None else [given] for given in (activation_alpha, activation_beta))
-    return activation_named(activation, alphas, betas)(
+    parameters = ([] if given is None else [given] for given in (activation_alpha, activation_beta, activation_gamma))
+    return activation_named(activation, *parameters)(
         gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, opset=13)
     )
 
@@ -98,7 +100,7 @@ def activated_convolution(
 ) -> Value:
     result = total(windows.convolution(x, weight, bias, **sliding), residual)
     if activation == "Clip":
-        require(len(activation_params) == 2, "Clip needs two bounds, not {}", activation_params)
+        require(len(activation_params) == 2, "Clip needs two activation_params, not {}", activation_params)
         return op.clip(result, *activation_params)
     alphas, betas = list(activation_params[:1]), list(activation_params[1:])
     return activation_named(activation, alphas, betas)(result) if activation else result
@@ -112,7 +114,7 @@ def skip_layer_norm(
     shift: Value | None = None,
     bias: Value | None = None,
     *,
-    epsilon: float = 1e-12,
+    epsilon: NonNegativeFloat = 1e-12,
 ) -> Sequence[Value]:
     summed = total(x, bias, skip)
     return *normalisation.layer_norm(summed, scale, shift, epsilon=epsilon, outputs=3), summed
@@ -120,7 +122,7 @@ def skip_layer_norm(
 
 @converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(
-    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: NonNegativeFloat = 1e-12
 ) -> Sequence[Value]:
     summed = total(x, bias, skip)
     result, inverse_deviation = normalisation.rms_norm(summed, scale, epsilon=epsilon, outputs=2)
@@ -139,7 +141,7 @@ def embed_layer_norm(
     mask: Value | None = None,
     positions: Value | None = None,
     *,
-    epsilon: float = 1e-12,
+    epsilon: NonNegativeFloat = 1e-12,
     mask_index_type: int = 0,
 ) -> Sequence[Value]:
     """The normalised embeddings, the count of tokens in each sequence, and the embeddings as summed."""
@@ -159,9 +161,9 @@ def group_norm(
     bias: Value,
     *,
     activation: Literal[0, 1],
-    groups: int,
+    groups: PositiveInt,
     channels_last: bool = True,
-    epsilon: float = 1e-5,
+    epsilon: NonNegativeFloat = 1e-5,
 ) -> Value:
     require(x.rank > 2, "expected images, not {}", x.type)
     images, weights = op.move_axis(x, -1, 1) if channels_last else x, (op.cast(each, x.dtype) for each in (scale, bias))
