@@ -60,6 +60,12 @@ def test_rows_with_strides():
     np.testing.assert_array_equal(run(x), in_bytes(weights)(x.T.copy()))
 
 
+def test_weights_with_strides():
+    weights, x = normal(40, 70), normal(19, 70, seed=1)
+    for strided in (weights.T, weights.T[::-1, ::-1]):
+        assert error(in_bytes(strided)(x), x.astype(float) @ strided) < ERROR
+
+
 @pytest.mark.parametrize("kind", ["large channels", "positive", "tiny", "huge", "unused channels"])
 def test_awkward_rows(kind):
     weights, x = normal(512, 64), normal(40, 512, seed=1)
@@ -181,7 +187,7 @@ def test_what_stays_float_says_why(weights, options, reason):
 
 def test_layers_that_share_weights_share_their_bytes(monkeypatch):
     made = []
-    monkeypatch.setattr(rotated, "_rotate", lambda *given, rotate=rotated._rotate: made.append(1) or rotate(*given))
+    monkeypatch.setattr(rotated, "rotate", lambda *given, rotate=rotated.rotate: made.append(1) or rotate(*given))
 
     def twice(x):
         shared = constant(normal(40, 40))

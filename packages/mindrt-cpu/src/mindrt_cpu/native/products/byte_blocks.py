@@ -39,7 +39,7 @@ from mindrt_cpu.native.products import byte_dots, few_bits
 from mindrt_cpu.native.products.blocks import BLOCK_ROWS, split_product
 from mindrt_cpu.native.products.packing import allocate_weights, narrowest
 from mindrt_cpu.native.products.product import BatchResults
-from mindrt_cpu.native.products.rounding import RowsToRound, magnitudes, rounded, scale_and_inverse
+from mindrt_cpu.native.products.rounding import RowsToRound, byte_offset, magnitudes, rounded, scale_and_inverse
 from mindrt_cpu.native.products.tile import next_tile_rows
 from mindrt_cpu.native.program import Description, Held, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
@@ -289,7 +289,7 @@ def describe(site: Site) -> list[Description]:
     packed, *parameters = (operand.constant() for operand in constants)
     bits, blocks = cast("int", site.attributes["bits"]), packed.shape[1]
     zero = 2 ** (bits - 1)
-    if bits == 8 and byte_dots.least_left_byte(site.target) < 0:
+    if bits == 8 and not byte_offset(site.target):
         packed, zero = packed ^ 128, 0
         parameters[1:] = [zeros.astype(np.float32) - 128 for zeros in parameters[1:]]
     scales, *zeros = (it.astype(narrowest(it)) for it in parameters)

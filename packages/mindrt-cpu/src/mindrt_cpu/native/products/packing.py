@@ -22,7 +22,7 @@ from mindrt_cpu.native.loops.arithmetic import converted
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.tile import depths_per_step
-from mindrt_cpu.native.program import Held, KernelCode, Passed, View, compile_program
+from mindrt_cpu.native.program import Description, Held, KernelCode, Passed, View, compile_program
 from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault
 
 _HUGE_PAGE = 2 << 20
@@ -85,6 +85,11 @@ class Packer:
                 held.array[..., panel, : piece.shape[-2], : piece.shape[-1], part] = piece
         return held
 
+    def run(self, description: Description) -> None:
+        """Run a kernel now. It holds all its memory, and its sizes are known."""
+        step = Step(compile_program(description, self.compiler), lambda buffer: Place(buffer.index))
+        Tape([step], self.compiler).run(array("q", [0]), (), self._threads, check=lambda: None)
+
     def _room_for(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
         (*batch, depth, columns), width = matrices.shape, self.target.panel_width
         shape = (*batch, -(-columns // width), -(-depth // paired), width, paired)
@@ -93,16 +98,18 @@ class Packer:
     def _pack_natively(self, matrices: Array, dtype: DType) -> Held | None:
         """None if `dtype` turns out to change an element."""
         held, stacked = self._room_for(matrices, dtype), matrices.reshape(-1, *matrices.shape[-2:])
-        by_matrix, down, across = (stride // stacked.itemsize for stride in stacked.strides)
-        strides = Passed(by_matrix), Passed(down), 1 if across == 1 else Passed(across)
-        source = View(Held(stacked, element_of(stacked.dtype)), 0, strides)
-        program = compile_program(_Pack(tuple(map(Passed, stacked.shape)), source, held), self.compiler)
-        tape = Tape([Step(program, lambda buffer: Place(buffer.index))], self.compiler)
         try:
-            tape.run(array("q", [0]), (), self._threads, check=lambda: None)
+            self.run(_Pack(tuple(map(Passed, stacked.shape)), view_of(stacked), held))
         except TapeFault:
             return None
         return held
+
+
+def view_of(matrices: Array) -> View:
+    """Weights where they lie. All that a kernel knows of their strides is whether the rows are dense."""
+    *outer, across = (stride // matrices.itemsize for stride in matrices.strides)
+    strides = (*map(Passed, outer), 1 if across == 1 else Passed(across))
+    return View(Held(matrices, element_of(matrices.dtype)), 0, strides)
 
 
 def narrowest(floats: Array) -> DType:

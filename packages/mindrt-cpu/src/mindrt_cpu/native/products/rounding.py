@@ -13,6 +13,7 @@ from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import (
     FLOAT32,
     INT32,
+    UINT8,
     Value,
     ceil_divide,
     first_lanes,
@@ -21,7 +22,9 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
+from mindrt_cpu.native.codegen.dots import left_bytes
 from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.target import Target
 
 LARGEST_BYTE = 127
 _CHUNK_ELEMENTS = 8192
@@ -58,6 +61,11 @@ class RowsToRound:
             return start.load(lanes, stride)
         count = minimum(self.depth - first, lanes)
         return select(first_lanes(count, lanes), start.load(lanes, stride, count), 0)
+
+
+def byte_offset(target: Target) -> int:
+    """What makes int8 the bytes that the target takes as its left operand."""
+    return 128 if left_bytes(target) == UINT8 else 0
 
 
 def magnitudes(floats: Value) -> Value:
