@@ -14,10 +14,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ref
 
 Bounds: TypeAlias = tuple[int, int]
 Monomial: TypeAlias = tuple["Expression", ...]
@@ -374,7 +374,7 @@ def _spell(expression: Expression, text_of: Callable[[Dim], str]) -> str:
     return " ".join(printed).removeprefix("+ ")
 
 
-_interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
+_interned: dict[Hashable, ref[Expression]] = {}
 _interning = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -384,7 +384,9 @@ if hasattr(os, "register_at_fork"):
 
 def _intern(key: Hashable, make: Callable[[], Expression]) -> Expression:
     with _interning:
-        found = _interned.get(key)
+        known = _interned.get(key)
+        found = known() if known else None
         if found is None:
-            found = _interned[key] = make()
+            found = make()
+            _interned[key] = ref(found, partial(_interned.pop, key))
         return found
