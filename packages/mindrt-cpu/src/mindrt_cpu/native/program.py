@@ -169,8 +169,8 @@ class KernelCode(Code):
             self.give()
 
     def checkpoint_every(self, period: int, done: Value, step: Index = 1) -> None:
-        """A checkpoint for a loop that has `done` so much in equal steps, once in each `period`: a power of two."""
-        with self.when((done >= period) & ((done & (period - 1)) < step), likely=False):
+        """A checkpoint if a loop's next `step` takes what it has `done` to a multiple of `period`, a power of two."""
+        with self.when(((done + step) & (period - 1)) < step, likely=False):
             self.checkpoint()
 
 

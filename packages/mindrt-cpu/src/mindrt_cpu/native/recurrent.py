@@ -28,7 +28,7 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.codegen.elementary import sigmoid, tanh
-from mindrt_cpu.native.pool import relax
+from mindrt_cpu.native.pool import wait_for
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.products.tile import Rows, multiply_panel
 from mindrt_cpu.native.program import Description, KernelCode, Passed, View
@@ -39,8 +39,11 @@ _BLOCK_ROWS = 36
 _LEAST_WORK = 25_000
 """Multiply-adds of one gate that repay a wait for another thread."""
 _TURN_WORK = 2_000_000
-"""Those of a chunk: about half a millisecond's, since deadlines and Ctrl-C are seen between chunks."""
-_HIDDEN, _SIDE = 0, 2
+"""Those of a chunk: about half a millisecond's."""
+_CHECKPOINT_WORK = 1 << 23
+"""Those between two checkpoints, where a single task is larger."""
+_HIDDEN = 0
+_SIDE = 2
 """Rows of the states. Steps take turns at two for the hidden state. The third is an LSTM's cell or a GRU's term."""
 
 
@@ -88,10 +91,13 @@ class Recurrence:
     progress: View
 
     def emit(self, k: KernelCode) -> None:
-        stages, (steps, batch, size) = _STAGES[self.cell], map(k.size, (self.steps, self.batch, self.size))
-        blocks, panels = ceil_divide(batch, _BLOCK_ROWS), ceil_divide(size, k.target.panel_width)
+        stages = _STAGES[self.cell]
+        steps, batch, size = map(k.size, (self.steps, self.batch, self.size))
+        blocks = ceil_divide(batch, _BLOCK_ROWS)
+        panels = ceil_divide(size, k.target.panel_width)
         height = ceil_divide(batch, blocks)
         work = height * size * size
+        panel_work = height * size * k.target.panel_width
         parts = clamp(work // _LEAST_WORK, 1, minimum(ceil_divide(k.threads, maximum(blocks, 1)), panels))
         each_stage = blocks * parts
         tasks = each_stage * (steps * len(stages) + 1)
@@ -100,9 +106,11 @@ class Recurrence:
 
         with self._claim(k, turn, tasks, each_stage) as (stage, task):
             block, part = divmod(task, parts)
-            (step, within), first_row = divmod(stage - 1, len(stages)), block * height
+            step, within = divmod(stage - 1, len(stages))
+            first_row = block * height
             first, last = panels * part // parts, panels * (part + 1) // parts
             with k.loop(first, last) as number:
+                k.checkpoint_every(_CHECKPOINT_WORK, (number - first) * panel_work, panel_work)
                 # Every other step goes backwards, and so starts on the weights that are still in the cache.
                 panel = select((step & 1).equals(0), number, first + last - 1 - number)
                 columns = _Columns(k, self, step, first_row, minimum(batch - first_row, height), panel)
@@ -122,10 +130,8 @@ class Recurrence:
             with k.when(task >= tasks):
                 k.give()
             with k.when(claimed.atomic_replace(task, task + 1)):
-                (stage, number), spins = divmod(task, each_stage), k.variable(0)
-                with k.loop_while(lambda: finished.atomic_load() < stage * each_stage):
-                    relax(k, spins)
-                    spins += 1
+                stage, number = divmod(task, each_stage)
+                wait_for(finished, stage * each_stage, now_and_then=k.checkpoint)
                 yield stage, number
                 finished.atomic_add(1)
                 left += -1
@@ -144,8 +150,11 @@ class _Columns:
 
     def recall(self, gates: Sequence[int], state: Value | None = None) -> dict[int, Pointer]:
         """The products of the hidden state, or of another row of the states, with the weights of some gates."""
-        k, layer, width = self.k, self.layer, self.k.target.panel_width
-        size, sums = k.size(layer.size), {gate: k.scratch(FLOAT32, _BLOCK_ROWS * width) for gate in gates}
+        k = self.k
+        layer = self.layer
+        width = k.target.panel_width
+        size = k.size(layer.size)
+        sums = {gate: k.scratch(FLOAT32, _BLOCK_ROWS * width) for gate in gates}
         start = layer.states.at(k, self.step & 1 if state is None else state, self.first_row)
         left = Rows(start, k.stride(layer.states.strides[1]))
         for gate, room in sums.items():
@@ -265,8 +274,11 @@ def _cell(site: Site) -> Cell:
 
 def _describe(site: Site) -> list[Description]:
     projected, recurrence, *rest = site.operands
-    matrix, states = recurrence.constant(), 2 if site.operator is op.lstm else 1
-    (steps, batch, _), size, width = projected.shape, len(matrix), site.target.panel_width
+    matrix = recurrence.constant()
+    states = 2 if site.operator is op.lstm else 1
+    steps, batch, _ = projected.shape
+    size = len(matrix)
+    width = site.target.panel_width
     by_gate = np.pad(matrix.reshape(size, -1, size), ((0, 0), (0, 0), (0, -size % width)))
     layer = Recurrence(
         _cell(site),

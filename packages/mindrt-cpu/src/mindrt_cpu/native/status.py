@@ -15,7 +15,7 @@ from mindrt_cpu.native.system_calls import now
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
 
 MOST_ARGUMENTS = 1024
-SHARED_BYTES = 4 << 20
+SHARED_BYTES = 5 << 20
 """What the chunks of a kernel have for passing results from one stage to the next."""
 _CHECK_RAISED = -1
 

@@ -31,17 +31,21 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
-from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.panels import copy_rows, gather_panel
+from mindrt_cpu.native.products.running_softmax import PartialSoftmaxes, RunningSoftmax
 from mindrt_cpu.native.products.tile import Rows, multiply_panel
 from mindrt_cpu.native.program import KernelCode, View
+from mindrt_cpu.native.segments import merged_segments
 
 LARGEST_HEAD = 512
 """The most elements in a query, key or value, so that a block of each fits the scratch."""
 _BLOCK_KEYS = 132
 _MOST_PANELS = 8
 _CHUNKS_PER_THREAD = 6
+_CHECKPOINT_KEYS = 1024
+_LEAST_SEGMENT = 2048
+"""Keys."""
 _PREFETCHED = 64
 _HIDING = -1e30
 """A mask this low leaves a key no weight. Exporters use the lowest float for that as often as -inf."""
@@ -92,23 +96,26 @@ class Attention:
         return k.size(self.queries) * self.group(k) <= self.most_thin_queries
 
     def emit(self, k: KernelCode) -> None:
-        width, chunk = k.target.panel_width, self._split(k)
+        width = k.target.panel_width
+        chunk, partials = self._split(k)
         queries = k.scratch(FLOAT32, _MOST_PANELS * width * self.size)
         states = k.scratch(FLOAT32, _MOST_PANELS * width * (self.value_size + 2))
         scores, masks = (k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width) for _ in range(2))
 
         @contextmanager
-        def each_panel() -> Iterator[tuple[_Lanes, Pointer, _RunningSoftmax]]:
+        def each_panel() -> Iterator[tuple[_Lanes, Pointer, RunningSoftmax]]:
             with k.blocks(0, chunk.count, width) as (first, count):
-                softmax = _RunningSoftmax(states + first * (self.value_size + 2), self.value_size)
+                softmax = RunningSoftmax(states + first * (self.value_size + 2), self.value_size)
                 yield replace(chunk, first=chunk.first + first, count=count), queries + first * self.size, softmax
 
         with each_panel() as (lanes, panel, softmax):
             lanes.gather(panel, self.query, k.index(0), k.index(self.size))
             softmax.begin()
         # All the panels take a block of keys in turn, so it is fetched once.
-        all_keys = self.visible_keys(k, chunk.query(chunk.count - 1))
-        with k.blocks(0, all_keys, _BLOCK_KEYS) as (first, most):
+        start, stop = partials.bounds
+        all_keys = minimum(self.visible_keys(k, chunk.query(chunk.count - 1)), stop)
+        with k.blocks(start, all_keys, _BLOCK_KEYS) as (first, most):
+            k.checkpoint_every(_CHECKPOINT_KEYS, first, _BLOCK_KEYS)
             keys = self._rows(k, self.key, self.size, chunk, first, most)
             values = self._rows(k, self.value, self.value_size, chunk, first, most)
             transposed_values = Rows(values.start, values.depth_stride, values.row_stride)
@@ -125,19 +132,28 @@ class Attention:
                     softmax.add(scores, count, peak, meanwhile=self._prefetcher(k, chunk, lanes, first, all_keys))
                     multiply_panel(softmax.sums, transposed_values, scores, self.value_size, count, accumulate=1)
         with each_panel() as (lanes, _, softmax):
+            partials.exchange(softmax)
             # Without any key the formula's sum is empty, and so zero.
             softmax.normalise(zero_if_hidden=k.size(self.keys).equals(0) | self.zero_masked_rows)
             self._deliver(k, softmax.sums, lanes)
 
-    def _split(self, k: KernelCode) -> _Lanes:
-        """A chunk is a few panels of queries that share a head of keys: as many as leave each thread several chunks."""
-        width, group = k.target.panel_width, self.group(k)
+    def _split(self, k: KernelCode) -> tuple[_Lanes, PartialSoftmaxes]:
+        """A chunk is a few panels of queries that share a head of keys: as many as leave each thread several chunks.
+
+        Where panels are few and keys many, it is one panel and a segment of the keys.
+        """
+        width = k.target.panel_width
+        group = self.group(k)
         total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
-        panels, heads = ceil_divide(total_lanes, width), k.size(self.batch) * k.size(self.key_heads)
-        blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, _MOST_PANELS))
-        batch, key_head, block = k.split(k.size(self.batch), k.size(self.key_heads), blocks)
+        panels = ceil_divide(total_lanes, width)
+        heads = k.size(self.batch) * k.size(self.key_heads)
+        segments = merged_segments(k, panels * heads, k.size(self.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
+        most_panels = select(segments.is_shared, 1, _MOST_PANELS)
+        blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, most_panels))
+        segment, batch, key_head, block = k.split(segments.chunks, k.size(self.batch), k.size(self.key_heads), blocks)
         start, stop = (minimum(panels * it // blocks * width, total_lanes) for it in (block, block + 1))
-        return _Lanes(k, batch, key_head, group, start, stop - start)
+        number = (batch * k.size(self.key_heads) + key_head) * blocks + block
+        return _Lanes(k, batch, key_head, group, start, stop - start), PartialSoftmaxes(k, segments, number, segment)
 
     def _prefetcher(
         self, k: KernelCode, chunk: _Lanes, lanes: _Lanes, first: Value, all_keys: Value
@@ -147,7 +163,8 @@ class Attention:
         Too many requests at once are dropped, so it is called for each pair of keys in the present block.
         """
         is_last = first + _BLOCK_KEYS >= all_keys
-        head, upcoming = chunk.key_head + is_last.to(INT64), select(is_last, 0, first + _BLOCK_KEYS)
+        head = chunk.key_head + is_last.to(INT64)
+        upcoming = select(is_last, 0, first + _BLOCK_KEYS)
         panels = ceil_divide(chunk.count, k.target.panel_width)
         turn = (lanes.first - chunk.first) // k.target.panel_width
 
@@ -190,7 +207,8 @@ class Attention:
         self, k: KernelCode, mask: View, panel: Pointer, lanes: _Lanes, first: Value, count: Value, is_first: Value
     ) -> None:
         """Lay a block of the mask out like the scores. One that all lanes share serves the chunk's later panels too."""
-        width, (_, by_head, by_query, by_key) = k.target.panel_width, map(k.size, mask.strides)
+        width = k.target.panel_width
+        _, by_head, by_query, by_key = map(k.size, mask.strides)
         with k.when((by_head.equals(0) | lanes.group.equals(1)) & by_query.equals(0)):
             shared = mask.at(k, lanes.batch, lanes.head(k.index(0)), 0, first)
             with k.when(is_first), k.loop(0, count) as key:
@@ -234,7 +252,8 @@ class Attention:
             return count > 0
         width = k.target.panel_width
         hidden = 0 if self.mask.element == BOOL else select(peak > _HIDING / 2, peak.like(_HIDING), -math.inf)
-        matters, key = k.variable(k.constant(False, BOOL)), k.variable(0)
+        matters = k.variable(k.constant(False, BOOL))
+        key = k.variable(0)
         with k.loop_while(lambda: ~matters & (key < count)):
             matters.set((~((masks + key * width).load(width) <= hidden)).any())
             key += 1
@@ -294,56 +313,3 @@ class _Lanes:
         gather_panel(
             panel, origin, lambda j: self.head(j) * by_head + self.query(j) * by_query, self.count, along, length
         )
-
-
-class _RunningSoftmax:
-    """Softmax over blocks of scores. Weights are relative to the greatest score so far, so `exp` cannot overflow.
-
-    Its memory is a panel: each lane's greatest score, its total weight, and `size` weighted sums.
-    """
-
-    def __init__(self, memory: Pointer, size: int) -> None:
-        self._k, self._size, self._width = memory.code, size, memory.code.target.panel_width
-        self._peak, self._total, self.sums = (memory + row * self._width for row in range(3))
-
-    @property
-    def peak(self) -> Value:
-        return self._peak.load(self._width)
-
-    def begin(self) -> None:
-        zeros = self._k.constant(0, FLOAT32.times(self._width))
-        self._peak.store(zeros.like(-math.inf))
-        self._update(lambda _: zeros)
-
-    def add(self, scores: Pointer, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
-        """Turn `count` scores into weights, and rescale what earlier blocks summed."""
-        k, width = self._k, self._width
-        earlier = self.peak
-        peak = maximum(earlier, block_peak)
-        # While all of a lane's scores are -inf its weights are 0, and not the NaN of -inf minus -inf.
-        shift = select(peak.equals(-math.inf), 0, peak)
-        with k.when((earlier.differs(peak) & earlier.differs(-math.inf)).any()):
-            decay = exp_of_negative(earlier - shift)
-            self._update(lambda sums: sums * decay)
-        self._peak.store(peak)
-        # Two keys at a time give the processor enough to do while it waits for each step of the polynomial.
-        (scores + count * width).store(shift.like(-math.inf))
-        shifts, totals = shift.shuffle([*range(width)] * 2), k.variable(k.constant(0, FLOAT32.times(2 * width)))
-        with k.loop(0, count, 2) as key:
-            meanwhile(key >> 1)
-            weights = exp_of_negative((scores + key * width).load(2 * width) - shifts)
-            (scores + key * width).store(weights)
-            totals += weights
-        total = totals.shuffle(range(width)) + totals.shuffle(range(width, 2 * width))
-        self._total.store(self._total.load(width) + total)
-
-    def normalise(self, zero_if_hidden: Value) -> None:
-        total = self._total.load(self._width)
-        factor = select(zero_if_hidden & total.equals(0), 0, 1 / total)
-        self._update(lambda sums: sums * factor)
-
-    def _update(self, change: Callable[[Value], Value]) -> None:
-        """Change the total and the sums."""
-        with self._k.loop(0, self._size + 1) as row:
-            numbers = self._total + row * self._width
-            numbers.store(change(numbers.load(self._width)))

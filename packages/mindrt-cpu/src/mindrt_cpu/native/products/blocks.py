@@ -39,6 +39,8 @@ class Block:
     rows: Value
     first_column: Value
     columns: Value
+    first_step: Index = 0
+    """Along the depth."""
 
 
 class Panels(Protocol):

@@ -91,6 +91,7 @@ class _Blocks:
 
     reading = Reading.PANELS
     least_columns = 32
+    splits_depth = False
 
     def at(self, k: KernelCode, column: Value) -> tuple[Pointer, ...]:
         """The words, scales and zeros of the panel that starts at `column`."""

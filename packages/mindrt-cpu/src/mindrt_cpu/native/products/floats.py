@@ -36,12 +36,15 @@ class Strided:
 
     view: View
 
+    splits_depth = True
+
     @property
     def reading(self) -> Reading:
         return Reading.ROWS if self.view.strides[-1] == 1 else Reading.COLUMNS
 
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
-        matrix, (down, across) = self.view.at(k, *block.batch), map(k.stride, self.view.strides[-2:])
+        matrix = self.view.at(k, *block.batch)
+        down, across = map(k.stride, self.view.strides[-2:])
         if self.reading is Reading.ROWS:
             return _CopiedRows(k, matrix, down, block)
         return _GatheredColumns(k, matrix, down, across)
@@ -52,9 +55,8 @@ class Strided:
 
     def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
         down, across = map(k.stride, self.view.strides[-2:])
-        multiply_row(
-            sums, row, self.view.at(k, *block.batch, 0, block.first_column), (down, across), (depth, block.columns)
-        )
+        corner = self.view.at(k, *block.batch, block.first_step, block.first_column)
+        multiply_row(sums, row, corner, (down, across), (depth, block.columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,9 @@ class _CopiedRows:
     block: Block
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
-        k, width, block = self.k, self.k.target.panel_width, self.block
+        k = self.k
+        width = k.target.panel_width
+        block = self.block
         panels = k.scratch(self.matrix.element.computed, STAGED_PITCH * _COPIED_COLUMNS)
         place = (column - block.first_column) & (_COPIED_COLUMNS - 1)
         with k.when(place.equals(0)), k.loop(0, length) as i:
@@ -103,14 +107,17 @@ class _GatheredColumns:
 
 def _turned(site: Site) -> ThinProduct:
     """A product of one or two columns, which would leave a tile almost empty, as its thin transpose."""
-    (left, right), (*batch, rows, columns) = site.operands, site.shape
-    order, depth = (*range(len(batch)), len(batch) + 1, len(batch)), left.shape[-1]
+    left, right = site.operands
+    *batch, rows, columns = site.shape
+    order = (*range(len(batch)), len(batch) + 1, len(batch))
+    depth = left.shape[-1]
     new_left, new_right = (replace(it.view, strides=tuple(it.strides[axis] for axis in order)) for it in (right, left))
     return ThinProduct((*batch, columns, rows), depth, FloatRows(new_left), Strided(new_right), site.epilogue(order), 2)
 
 
 def _describe(site: Site) -> list[Description]:
-    left, right = site.operands[0], site.operands[1].without_repeats()
+    left = site.operands[0]
+    right = site.operands[1].without_repeats()
     depth = left.shape[-1]
     is_slim = dims.at_most(site.shape[-1], 2) and dims.typical(depth) >= 32 and left.strides[-1] == 1
     if is_slim and has_whole_rows(right.dtype, right.strides[-2], depth):

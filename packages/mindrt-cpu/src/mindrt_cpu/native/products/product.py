@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -20,8 +20,8 @@ from mindrt_cpu.native.products.blocks import (
     Panels,
     multiply_block,
     multiply_columns,
-    split_product,
 )
+from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
 from mindrt_cpu.native.products.panels import copy_rows
 from mindrt_cpu.native.products.tile import Rows
 from mindrt_cpu.native.program import Description, KernelCode, View
@@ -34,6 +34,7 @@ PANELS_FOR_A_COPY = 8
 _LONGEST_STAGED_ROW = 1 << 16
 _THIN_CHUNK_WEIGHTS = 1 << 15
 _THIN_CHUNK_COLUMNS = 1024
+_THIN_CHECKPOINT_DEPTH = 1 << 16
 
 
 class Reading(enum.Enum):
@@ -76,6 +77,10 @@ class ThinRight(Right, Protocol):
     def least_columns(self) -> int:
         """How many columns it wants at a time. They start at a multiple of this."""
 
+    @property
+    def splits_depth(self) -> bool:
+        """Whether `multiply` can take any part of the depth, from the block's `first_step`."""
+
     def multiply(self, k: KernelCode, sums: Pointer, row: Pointer, depth: Value, block: Block) -> None:
         """Add to `sums` the product of a dense row of their type with a block's columns."""
 
@@ -94,18 +99,20 @@ class Product:
     """With fewer it does nothing, and leaves the work to a `ThinProduct`."""
 
     def emit(self, k: KernelCode) -> None:
-        steps, (*batch, rows, columns) = k.size(self.steps), map(k.size, self.shape)
+        steps = k.size(self.steps)
+        *batch, rows, columns = map(k.size, self.shape)
         rows *= (rows >= self.least_rows).to(INT64)
-        reading, is_copied = self.right.reading, self.left.is_copied
+        reading = self.right.reading
+        is_copied = self.left.is_copied
         by_columns = reading is Reading.COLUMNS and not is_copied
         least_panels = PANELS_FOR_A_COPY if is_copied or reading is Reading.ROWS else 1
-        block = split_product(
-            k, batch, rows, columns, steps, least_panels, TALL_BLOCK_ROWS if by_columns else BLOCK_ROWS
-        )
+        most_rows = TALL_BLOCK_ROWS if by_columns else BLOCK_ROWS
+        block, segment = DepthSplit(k, batch, rows, columns, steps).split(least_panels, most_rows)
         results = BatchResults(k, self.epilogue, block.batch, is_whole=self.shape[-1] % k.target.panel_width == 0)
         multiply = multiply_columns if by_columns else multiply_block
-        left, right = partial(self.left.rows, k, block), self.right.panels(k, block, steps)
-        multiply(k, block, steps, left, right, results, self.left.most_steps)
+        left = segment.left(partial(self.left.rows, k, block))
+        right = segment.right(self.right.panels(k, block, steps))
+        multiply(k, block, segment.steps, left, right, segment.results(results), self.left.most_steps)
 
 
 @dataclass(frozen=True)
@@ -120,22 +127,35 @@ class ThinProduct:
     most_rows: int
 
     def emit(self, k: KernelCode) -> None:
-        depth, (*batch, rows, columns) = k.size(self.depth), map(k.size, self.shape)
-        lanes, least = k.target.lanes, self.right.least_columns
+        depth = k.size(self.depth)
+        *batch, rows, columns = map(k.size, self.shape)
+        lanes = k.target.lanes
+        least = self.right.least_columns
         breadth = clamp(_THIN_CHUNK_WEIGHTS // depth & -least, least, _THIN_CHUNK_COLUMNS)
-        *position, part = k.split(
-            *batch, ceil_divide(columns, breadth) * ((rows > 0) & (rows <= self.most_rows)).to(INT64)
-        )
-        first, count = part * breadth, minimum(columns - part * breadth, breadth)
+        rows *= (rows <= self.most_rows).to(INT64)
+        # A depth of nothing is never split.
+        split = DepthSplit(k, batch, rows, columns, depth if self.right.splits_depth else k.index(0))
+        parts = ceil_divide(columns, breadth) * (rows > 0).to(INT64)
+        number, *position, part = k.split(split.segments.chunks, *batch, parts)
+        segment = DepthSegment(split, position, number)
+        results = segment.results(BatchResults(k, self.epilogue, position, is_whole=self.shape[-1] % lanes == 0))
+        first = part * breadth
+        count = minimum(columns - first, breadth)
         sums = k.scratch(self.left.view.element.computed, _THIN_CHUNK_COLUMNS)
         with k.loop(0, rows) as row:
             with k.loop(0, count, lanes) as column:
                 (sums + column).store(k.constant(0, sums.element.times(lanes)))
             block = Block(position, row, k.index(1), first, count)
-            self.right.multiply(k, sums, self.left.row(k, position, row, depth), depth, block)
+            factors = self.left.row(k, position, row, depth)
+            if self.right.splits_depth:
+                with k.blocks(segment.start, segment.start + segment.steps, _THIN_CHECKPOINT_DEPTH) as (start, length):
+                    with k.when(start > segment.start):
+                        k.checkpoint()
+                    self.right.multiply(k, sums, factors + start, length, replace(block, first_step=start))
+            else:
+                self.right.multiply(k, sums, factors, depth, block)
             with k.blocks(0, count, lanes) as (column, present):
-                results, existing = (sums + column).load(lanes), None if self.shape[-1] % lanes == 0 else present
-                self.epilogue.finish(k, (*position, row, first + column), results, existing)
+                results.finish(row, first + column, (sums + column).load(lanes), present)
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,8 +216,10 @@ class Packed:
 
 def thin_or_tiled(site: Site, right: ThinRight, most_thin_rows: int) -> list[Description]:
     """A product of floats as whichever of the two kernels its number of rows may call for."""
-    operand, rows = site.operands[0], site.shape[-2]
-    left, depth = FloatRows(operand.view), operand.shape[-1]
+    operand = site.operands[0]
+    rows = site.shape[-2]
+    left = FloatRows(operand.view)
+    depth = operand.shape[-1]
     if dims.at_most(most_thin_rows + 1, rows) or not has_whole_rows(operand.dtype, operand.strides[-1], depth):
         most_thin_rows = 0
     thin = ThinProduct(site.shape, depth, left, right, site.epilogue(), most_thin_rows)

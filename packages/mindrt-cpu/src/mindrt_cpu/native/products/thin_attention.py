@@ -16,6 +16,7 @@ from mindrt_cpu.native.codegen import (
     Value,
     first_lanes,
     maximum,
+    minimum,
     select,
 )
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
@@ -23,11 +24,16 @@ from mindrt_cpu.native.products.attention import LARGEST_HEAD, Attention, Band
 from mindrt_cpu.native.products.panels import copy_rows
 from mindrt_cpu.native.products.product import not_float32
 from mindrt_cpu.native.products.rowwise import multiply_row
+from mindrt_cpu.native.products.running_softmax import PartialSoftmaxes, shift_for
 from mindrt_cpu.native.products.tile import Rows
 from mindrt_cpu.native.program import Description, KernelCode
+from mindrt_cpu.native.segments import merged_segments
 from mindrt_cpu.native.site import Recipe, Site
 
 _BLOCK_KEYS = 512
+_CHECKPOINT_KEYS = 1 << 14
+_LEAST_SEGMENT = 2048
+"""Keys."""
 
 
 @dataclass(frozen=True)
@@ -37,43 +43,46 @@ class ThinAttention:
     whole: Attention
 
     def emit(self, k: KernelCode) -> None:
-        it, lanes = self.whole, k.target.lanes
-        queries = select(it.is_thin(k), k.size(it.queries), 0)
-        position = batch, head, query = k.split(k.size(it.batch), k.size(it.heads), queries)
+        it = self.whole
+        lanes = k.target.lanes
+        position, partials = self._split(k)
+        batch, head, query = position
         source = Rows(it.query.at(k, *position), 0, k.stride(it.query.strides[3]))
         row = copy_rows(k.scratch(FLOAT32, LARGEST_HEAD), 0, source, 1, it.size).start
-        scores, results = k.scratch(FLOAT32, _BLOCK_KEYS), k.scratch(FLOAT32, LARGEST_HEAD)
-        zeros = k.constant(0, FLOAT32.times(lanes))
-        peak, total = k.variable(k.constant(-math.inf, FLOAT32)), k.variable(zeros)
-        _update(results, it.value_size, lambda _: zeros)
-        with k.blocks(0, it.visible_keys(k, query), _BLOCK_KEYS) as (first, count):
+        scores = k.scratch(FLOAT32, _BLOCK_KEYS)
+        softmax = _Softmax(k, it.value_size)
+        start, stop = partials.bounds
+        with k.blocks(start, minimum(it.visible_keys(k, query), stop), _BLOCK_KEYS) as (first, count):
+            k.checkpoint_every(_CHECKPOINT_KEYS, first, _BLOCK_KEYS)
             keys, values = (view.at(k, batch, head // it.group(k), first) for view in (it.key, it.value))
-            _update(scores, count, lambda _: zeros)
-            multiply_row(
-                scores, row, keys, (k.stride(it.key.strides[3]), k.stride(it.key.strides[2])), (it.size, count)
-            )
-            greatest = maximum(peak, self._finish_scores(k, scores, position, first, count))
-            shift = select(greatest.equals(-math.inf), 0, greatest)
-            decay = exp_of_negative(peak - shift)
-            _update(results, it.value_size, lambda sums: sums * decay)
-            total.set(total * decay)
-            peak.set(greatest)
-            with k.loop(0, count, lanes) as key:
-                (scores + key).store(weights := exp_of_negative((scores + key).load(lanes) - shift))
-                total += weights
+            _update(scores, count, lambda old: old.like(0))
+            across, down = map(k.stride, it.key.strides[2:])
+            multiply_row(scores, row, keys, (down, across), (it.size, count))
+            softmax.add(scores, count, self._finish_scores(k, scores, position, first, count))
             down, across = map(k.stride, it.value.strides[2:])
-            multiply_row(results, scores, values, (down, across), (count, it.value_size))
-        divisor = total.get().folded(Value.__add__)
+            multiply_row(softmax.sums, scores, values, (down, across), (count, it.value_size))
+        partials.exchange(softmax)
+        divisor = softmax.totals.load(lanes).folded(Value.__add__)
         factor = select((k.size(it.keys).equals(0) | it.zero_masked_rows) & divisor.equals(0), 0, 1 / divisor)
         with k.blocks(0, k.index(it.value_size), lanes) as (first, count):
             existing = None if it.value_size % lanes == 0 else count
-            it.epilogue.finish(k, (*position, first), (results + first).load(lanes) * factor, existing)
+            it.epilogue.finish(k, (*position, first), (softmax.sums + first).load(lanes) * factor, existing)
+
+    def _split(self, k: KernelCode) -> tuple[list[Value], PartialSoftmaxes]:
+        it = self.whole
+        heads = k.size(it.heads)
+        queries = select(it.is_thin(k), k.size(it.queries), 0)
+        rows = k.size(it.batch) * heads * queries
+        segments = merged_segments(k, rows, k.size(it.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
+        segment, batch, head, query = k.split(segments.chunks, k.size(it.batch), heads, queries)
+        return [batch, head, query], PartialSoftmaxes(k, segments, (batch * heads + head) * queries + query, segment)
 
     def _finish_scores(
         self, k: KernelCode, scores: Pointer, position: list[Value], first: Value, count: Value
     ) -> Value:
         """Scale and mask a block of scores in place, fill its last vector with -inf, and give the greatest."""
-        it, lanes = self.whole, k.target.lanes
+        it = self.whole
+        lanes = k.target.lanes
         peak = k.variable(k.constant(-math.inf, FLOAT32.times(lanes)))
         if it.band:
             start, end = it.band.bounds(k, position, first, count)
@@ -93,6 +102,35 @@ class ThinAttention:
         return peak.get().folded(maximum)
 
 
+class _Softmax:
+    """One query's. Its memory has the greatest score in every lane, a total weight for each lane, and `size` sums."""
+
+    def __init__(self, k: KernelCode, size: int) -> None:
+        self.lanes = k.target.lanes
+        self.vectors = 2 + -(-size // self.lanes)
+        self.memory = k.scratch(FLOAT32, self.vectors * self.lanes)
+        self.totals = self.memory + self.lanes
+        self.sums = self.totals + self.lanes
+        self.memory.store(k.constant(-math.inf, FLOAT32.times(self.lanes)))
+        _update(self.totals, self.lanes + size, lambda old: old.like(0))
+
+    def add(self, scores: Pointer, count: Value, block_peak: Value) -> None:
+        """Turn `count` scores into weights, and rescale what earlier blocks summed."""
+        k = scores.code
+        earlier = self.memory.load()
+        peak = maximum(earlier, block_peak)
+        shift = shift_for(peak)
+        decay = exp_of_negative(earlier - shift)
+        self.memory.store(peak.broadcast(self.lanes))
+        _update(self.totals, (self.vectors - 1) * self.lanes, lambda sums: sums * decay)
+        totals = k.variable(self.totals.load(self.lanes))
+        with k.loop(0, count, self.lanes) as key:
+            weights = exp_of_negative((scores + key).load(self.lanes) - shift)
+            (scores + key).store(weights)
+            totals += weights
+        self.totals.store(totals)
+
+
 def _update(numbers: Pointer, count: Index, change: Callable[[Value], Value]) -> None:
     """Change `count` numbers in place, and the rest of their last vector."""
     k = numbers.code
@@ -103,26 +141,27 @@ def _update(numbers: Pointer, count: Index, change: Callable[[Value], Value]) ->
 def _describe(site: Site) -> list[Description]:
     query, key, value, *masks = site.operands
     batch, heads, queries, size = query.shape
-    keys, attributes = key.shape[2], site.attributes
+    keys = key.shape[2]
     views = [it.broadcast_to((batch, heads, queries, keys)).view for it in masks]
+    most_thin = site.target.panel_width // 2 if 1 in key.strides[2:] and 1 in value.strides[2:] else 0
     attention = Attention(
-        batch,
-        heads,
-        key.shape[1],
-        queries,
-        keys,
-        cast("int", size),
-        cast("int", value.shape[3]),
-        query.view,
-        key.view,
-        value.view,
-        views[0] if views else None,
-        Band(*views[1:]) if views[1:] else None,
-        cast("float", attributes["scale"]),
-        cast("Dim | None", attributes["causal_offset"]),
-        bool(attributes["zero_masked_rows"]),
-        site.epilogue(),
-        most_thin := site.target.panel_width // 2 if 1 in key.strides[2:] and 1 in value.strides[2:] else 0,
+        batch=batch,
+        heads=heads,
+        key_heads=key.shape[1],
+        queries=queries,
+        keys=keys,
+        size=cast("int", size),
+        value_size=cast("int", value.shape[3]),
+        query=query.view,
+        key=key.view,
+        value=value.view,
+        mask=views[0] if views else None,
+        band=Band(*views[1:]) if views[1:] else None,
+        scale=cast("float", site.attributes["scale"]),
+        causal_offset=cast("Dim | None", site.attributes["causal_offset"]),
+        zero_masked_rows=bool(site.attributes["zero_masked_rows"]),
+        epilogue=site.epilogue(),
+        most_thin_queries=most_thin,
     )
     sharing = queries * (heads // key.shape[1])
     if not most_thin or dims.at_most(most_thin + 1, sharing):

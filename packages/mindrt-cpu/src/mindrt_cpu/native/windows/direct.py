@@ -15,8 +15,8 @@ from mindrt_cpu.native.products.blocks import (
     PackedPanels,
     Panels,
     multiply_block,
-    split_product,
 )
+from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
 from mindrt_cpu.native.products.tile import Rows, depths_per_step
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
 from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, list_positions, product
@@ -53,12 +53,15 @@ class DirectConvolution:
         return "direct, in registers" if self.shallow else "direct"
 
     def emit(self, k: KernelCode) -> None:
-        image, spans, width = self.image, self.image.spans(k), k.target.panel_width
+        image = self.image
+        spans = image.spans(k)
+        width = k.target.panel_width
         batch, channels, filters = map(k.size, (image.batch, image.channels, self.filters))
         counts, window = [span.count for span in spans], [span.window for span in spans]
-        depth, paired = product(channels, window), depths_per_step(image.view.element)
+        depth = product(channels, window)
+        paired = depths_per_step(image.view.element)
         steps = ceil_divide(depth, paired)
-        chunk = self._split(k, product(batch, counts), filters, steps)
+        chunk, segment = self._split(k, product(batch, counts), filters, steps)
         (group,) = chunk.batch
         source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
         right: Panels
@@ -78,22 +81,24 @@ class DirectConvolution:
                 depths = start * paired, minimum(length * paired, depth - start * paired)
                 return copy_patches(k, image, source, pixels, depths, joined=self.patches is Patches.JOINED)
 
-            if self.shallow:
+            if segment is None:
                 multiply_shallow(k, block, steps, left(k.index(0), steps), right, self.outlet, pixels, group * filters)
             else:
-                results = _Results(k, self.outlet, pixels, first_row, group * filters)
-                multiply_block(k, block, steps, left, right, results)
+                results = segment.results(_Results(k, self.outlet, pixels, first_row, group * filters))
+                multiply_block(k, block, segment.steps, segment.left(left), segment.right(right), results)
 
-    def _split(self, k: KernelCode, rows: Value, columns: Value, steps: Value) -> Block:
+    def _split(self, k: KernelCode, rows: Value, columns: Value, steps: Value) -> tuple[Block, DepthSegment | None]:
+        """A shallow product has no segments."""
         groups = k.size(self.groups)
         if self.shallow:
-            return split_shallow(k, groups, rows, columns, steps)
+            return split_shallow(k, groups, rows, columns, steps), None
+        depths = DepthSplit(k, [groups], rows, columns, steps)
         if self.patches is Patches.IN_PLACE:
-            return split_product(k, [groups], rows, columns, steps)
+            return depths.split()
         # Each chunk copies its rows, so it takes many columns, as long as that leaves every thread a chunk.
         sharers = ceil_divide(k.threads, groups * ceil_divide(rows, BLOCK_ROWS))
         least_panels = minimum(ceil_divide(columns, sharers * k.target.panel_width), _PANELS_FOR_A_COPY)
-        return split_product(k, [groups], rows, columns, steps, least_panels)
+        return depths.split(least_panels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +112,10 @@ class _CopiedFilters:
     window: Sequence[Value]
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
-        k, width = self.k, self.k.target.panel_width
-        panel, (across, down) = k.scratch(FLOAT32, BLOCK_DEPTH * width), map(k.stride, self.weights.strides[1:3])
+        k = self.k
+        width = k.target.panel_width
+        panel = k.scratch(FLOAT32, BLOCK_DEPTH * width)
+        across, down = map(k.stride, self.weights.strides[1:3])
         with runs(start, length, self.channels) as (tap, first, size):
             corner = self.weights.at(k, self.group, column, first - tap * self.channels, *unravel(tap, self.window))
             with k.loop(0, size) as i:
@@ -133,7 +140,9 @@ class _Results:
         self.outlet.prefetch(self.k, self.pixels[row - self.first_row], self.first_channel + column)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
-        k, pixel, channel = self.k, self.pixels[row - self.first_row], self.first_channel + column
+        k = self.k
+        pixel = self.pixels[row - self.first_row]
+        channel = self.first_channel + column
         with k.when(count.equals(sums.type.lanes), likely=True):
             self.outlet.epilogue.finish(k, (*pixel, channel), sums, None)
         with k.otherwise():

@@ -51,6 +51,8 @@ _BLOCK_TILES, _MOST_TILES = 24, 32
 """Each block reads all the weights, which fewer tiles would not repay. More would leave the level-2 cache."""
 _GROUP_COLUMNS = 32
 """Filters whose results are transformed back together."""
+_CHECKPOINT_COLUMNS = 256
+"""The largest block takes a few milliseconds for so many filters."""
 _LINE = 16
 """Elements in a cache line. Pitches are an odd number of lines, which spreads rows over the cache's sets."""
 
@@ -75,6 +77,7 @@ class WinogradConvolution:
         with k.blocks(block.first_column, block.end, _GROUP_COLUMNS) as (column, columns):
             block.multiply(column, columns)
             block.deliver(column, columns)
+            k.checkpoint_every(_CHECKPOINT_COLUMNS, column - block.first_column, _GROUP_COLUMNS)
 
 
 class _Block:
