@@ -265,6 +265,10 @@ def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 def modulo(dividend: Dim, divisor: Dim) -> Dim:
     """Python's `%`, except that a zero divisor gives no error."""
+    if isinstance(divisor, int) and divisor > 0:
+        terms = terms_of(dividend)
+        is_known = all(times % divisor == 0 for monomial, times in terms.items() if monomial)
+        return terms.get((), 0) % divisor if is_known else call(REMAINDER, dividend, divisor)
     exact = dividend - floor_divide(dividend, divisor) * divisor
     return exact if isinstance(exact, int) else call(REMAINDER, dividend, divisor)
 
