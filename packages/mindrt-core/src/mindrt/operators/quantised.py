@@ -74,7 +74,10 @@ def dequantize(x: Value, scale: Value, zero: Value | None = None) -> Value:
 
 @operator(folds=False)
 def dequantize_bytes(x: Value, scale: Value, zero: Value) -> ValueType:
-    """`dequantize` of int8 or uint8 to float32, kept whole so that a product that reads it can find the bytes."""
+    """`(x - zero) * scale` in float32, kept whole so that a product that reads it can find the bytes.
+
+    `x` and `zero` are both int8 or both uint8, and `scale` is float32. `scale` and `zero` broadcast to `x`.
+    """
     common_dtype(x, zero, among=BYTES)
     for parameter in (scale, zero):
         require_broadcasts_to(parameter.shape, x.shape)
@@ -86,7 +89,12 @@ dequantize_bytes.decomposes(dequantize)
 
 @operator()
 def dynamic_quantize(x: Value) -> Sequence[ValueType]:
-    """`x` as uint8, then the scale and the zero that spread the range of `x` and 0 over all 256 values."""
+    """`x` as uint8, then the scale and the zero that spread the range of `x` and 0 over all 256 values.
+
+    `x` is float32. With `low = min(x, 0)` and `high = max(x, 0)` over all of it, the scale is the float32 scalar `(high
+    - low) / 255`, or 1 if they are equal. The zero is the uint8 scalar `rint(-low / scale)`. Each element becomes
+    `rint(x / scale) + zero`, clipped to 0 and 255.
+    """
     common_dtype(x, among={dtypes.FLOAT32})
     return ValueType(dtypes.UINT8, x.shape), ValueType(x.dtype, ()), ValueType(dtypes.UINT8, ())
 
@@ -145,6 +153,8 @@ def integer_convolution(
     """`convolution(x - x_zero, weight - weight_zero)` in int32, exactly.
 
     `x_zero` is a scalar, and `weight_zero` broadcasts with at most one for each filter.
+
+    Each side is int8 or uint8, as is its zero. Padding stands for `x_zero`, so it adds nothing.
     """
     for_each_filter = (*weight.shape[:1], *[1] * (weight.rank - 1))
     operands = _as_int32(x, x_zero, ()), _as_int32(weight, weight_zero, for_each_filter)
@@ -173,6 +183,9 @@ def block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = N
 
     `packed` is uint8 [columns, blocks, bytes], as `unpack_bits` reads it, and its last block may reach past the depth
     of `a`. `scales` and `zeros` are [columns, blocks], in the dtype of `a`. The default zero is `2 ** (bits - 1)`.
+
+    A weight is `(number - zero) * scale`, and a byte's low bits come first. `a` is [..., rows, depth], of floats, and
+    the result is [..., rows, columns].
     """
     require(bits in (2, 4, 8), "the weights must have 2, 4 or 8 bits, not {}", bits)
     facts = ("cannot multiply {} by the {}-bit blocks {}", a.type, bits, packed.type)
