@@ -224,8 +224,15 @@ def test_a_constant_triangle_is_causal(offset, found):
         lambda x: op.matmul(softmax(op.where(op.less(product(x, op.exp(x)), 0), -1e4, product(x, x))), x),
         lambda x: op.matmul(softmax(op.tanh(product(x, x))), x),
         lambda x: (op.matmul(softmax(product(x, x)), x), softmax(product(x, x))),
+        lambda x: op.matmul(op.cast(op.cast(softmax(product(x, x)), dtypes.BFLOAT16), x.dtype), x),
     ],
-    ids=["softmax down the columns", "a fill that is not absorbing", "capped scores", "weights that are an output"],
+    ids=[
+        "softmax down the columns",
+        "a fill that is not absorbing",
+        "capped scores",
+        "weights that are an output",
+        "rounded weights",
+    ],
 )
 def test_a_near_miss_is_left_alone(attend):
     assert "attention" not in counts(rewritten(build(attend, (B, 2, Q, 3))))

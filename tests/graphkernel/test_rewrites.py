@@ -227,6 +227,11 @@ LEFT_ALONE = {
     "a scale for each position": Case(
         lambda x: op.multiply(op.convolution(x, weights(4, 4, 3), **WINDOW), weights(4)), {}, [IMAGE]
     ),
+    "a bias that rounds": Case(lambda x: op.add(op.add(op.matmul(x, weights(6, 4)), 49152.0), -49152.0), {}),
+    "a scale after a bias that rounds": Case(lambda x: op.multiply(op.add(op.matmul(x, weights(6, 4)), 1e7), 0.1), {}),
+    "nearly a mean, in float64": Case(
+        lambda x: op.multiply(op.reduce_sum(x, **LAST), 0.16666667), {}, [typed(dtypes.FLOAT64, *ROW)]
+    ),
     "an infinite scale": Case(lambda x: op.multiply(op.matmul(x, weights(6, 4)), math.inf), {}),
 }
 

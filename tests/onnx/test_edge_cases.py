@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import mindrt
 from tests.onnx.making import INT64_MAX, INT64_MIN, assert_same, floats, model, run, single_node
@@ -245,3 +246,136 @@ def test_nan(expect):
         expect(kind, [floats([NAN, -INFINITY, INFINITY])], floats([NAN, *limits]))
     expect("MatMul", [floats([[NAN, 1]]), floats([[0], [1]])], floats([[NAN]]))
     expect("Where", [np.array([False, True]), x, floats([1, NAN])], floats([1, -1]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64])
+def test_constant_powers_keep_the_edges(options, dtype):
+    exponents = [0.5, -0.5, 1, -1, 2, -2, 3, 4]
+    x = np.array([-INFINITY, INFINITY, NAN, -0.0, 0, -4, 4, 16 * np.sqrt(np.finfo(dtype).max)], dtype)
+    kind = {np.float32: "float", np.float16: "float16", np.float64: "double"}[dtype]
+    steps = " ".join(
+        f"e{i} = Constant <value_float = {float(e)}> ()  y{i} = Pow (x, e{i})" for i, e in enumerate(exponents)
+    )
+    results = run(model(f"g ({kind}[n] x) => (y0, y1, y2, y3, y4, y5, y6, y7) {{ {steps} }}"), {"x": x}, **options)
+    for exponent, result in zip(exponents, results, strict=True):
+        with np.errstate(all="ignore"):
+            # NumPy takes no short cut where each element has an exponent of its own.
+            expected = np.power(x.astype(np.float64), np.full(len(x), exponent)).astype(dtype)
+        np.testing.assert_allclose(result, expected, rtol=2e-3, atol=0)
+        assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("t = MatMul (x, eye)  u = Add (t, up)  y = Add (u, down)", [[0, 2]]),
+        ("t = Gemm (x, eye, up)  y = Add (t, down)", [[0, 2]]),
+        ("t = MatMul (x, eye)  u = Add (t, up)  v = Mul (u, half)  w = Mul (down, half)  y = Add (v, w)", [[0, 1]]),
+        (
+            "t = MatMul (x, eye)  u = Add (t, up)  v = Add (u, down)  w = Softmax (v)  y = MatMul (w, eye)",
+            [[0.119203, 0.880797]],
+        ),
+    ],
+    ids=["sums", "a bias", "a scale between", "scores"],
+)
+def test_rounding_that_is_meant(options, body, expected):
+    text = f"""g (float[n,2] x) => (y)
+        <float[2,2] eye = {{1,0,0,1}}, float up = {{12582912}}, float down = {{-12582912}}, float half = {{0.5}}> {{
+      {body}
+    }}"""
+    assert_same(run(model(text), {"x": floats([[0.3, 1.7]])}, **options), [floats(expected)])
+
+
+def test_rounding_that_is_meant_after_a_convolution(options):
+    text = """g (float[n,1,2] x) => (y) <float[1,1,1] w = {1}, float[1] up = {12582912}, float down = {-12582912}> {
+      t = Conv (x, w, up)  y = Add (t, down)
+    }"""
+    assert_same(run(model(text), {"x": floats([[[0.3, 1.7]]])}, **options), [floats([[[0, 2]]])])
+
+
+def test_rounding_that_is_meant_in_16_bits(options):
+    text = """g (float16[n] x) => (whole, tenths, overflows) <float a = {1536}, float b = {10}, float c = {60000}> {
+      large = Cast <to = 10> (a)  ten = Cast <to = 10> (b)  huge = Cast <to = 10> (c)
+      t = Add (x, large)  whole = Sub (t, large)
+      u = Mul (x, ten)  tenths = Floor (u)
+      v = Mul (x, huge)  overflows = IsInf (v)
+    }"""
+    expected = [np.float16([1, 2]), np.float16([9, 17]), np.array([False, True])]
+    assert_same(run(model(text, 20), {"x": np.float16([0.9, 1.7])}, **options), expected)
+
+
+def test_scales_that_keep_a_product_finite(options):
+    text = """g (float[n,1] x) => (y) <float small = {1e-25}> {
+      q = Mul (x, small)  k = Transpose (q)  s = MatMul (q, k)  w = Softmax (s)  y = MatMul (w, x)
+    }"""
+    assert_same(run(model(text), {"x": floats([[1e25], [1e25]])}, **options), [floats([[1e25], [1e25]])])
+
+
+@pytest.mark.parametrize("batch", ["b", "b,h"])
+def test_attention_takes_what_its_nodes_take(options, batch):
+    text = f"""g (float[{batch},q,8] query, float[{batch},8,k] key, float[{batch},k,64] value) => (y) {{
+      s = MatMul (query, key)  w = Softmax (s)  y = MatMul (w, value)
+    }}"""
+    loaded = mindrt.load(model(text), **options)
+    for *outer, queries, keys in [(0, 1, 5, 3), (2, 0, 5, 3), (2, 1, 0, 3), (2, 1, 5, 0)]:
+        outer = outer[: len(batch.split(","))]
+        feeds = {"query": empty(*outer, queries, 8), "key": empty(*outer, 8, keys), "value": empty(*outer, keys, 64)}
+        assert_same(loaded.run(feeds).values(), [empty(*outer, queries, 64)])
+
+
+def microsoft(text):
+    source = model(text)
+    source.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return source
+
+
+GROUPED = """g (float[b,q,8] query, float[b,n,8] new, float[b,1,p,8] past, int32[b] last, int32 total) => (y) {
+  y = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1> (query, new, new, past, past, last, total)
+}"""
+
+
+def test_layers_that_share_a_cache(options):
+    past = floats([1, 2, 3, 6]).reshape(1, 1, 4, 1).repeat(8, axis=3)
+    feeds = {"query": empty(1, 1, 8), "new": empty(1, 0, 8), "past": past, "last": np.int32([3]), "total": np.int32(4)}
+    assert_same(run(microsoft(GROUPED), feeds, **options), [empty(1, 1, 8) + 3])
+
+
+CAUSAL_AND_PADDED = """g (float[b,1,n,8] x, bool[b,1,1,n] shown) => (y)
+    <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}, float none = {0}, float fill = {-3.4028234e38}> {
+  size = Shape <start = 2, end = 3> (x)  keys = Range (zero, size, one)  queries = Unsqueeze (keys, last)
+  causal = LessOrEqual (keys, queries)  visible = And (causal, shown)  mask = Where (visible, none, fill)
+  k = Transpose <perm = [0,1,3,2]> (x)  s = MatMul (x, k)  t = Add (s, mask)  w = Softmax (t)  y = MatMul (w, x)
+}"""
+
+
+def test_a_row_that_a_finite_fill_hides_attends_to_all_keys(options):
+    x = floats([1, 2, 6]).reshape(1, 1, 3, 1).repeat(8, axis=3)
+    feeds = {"x": x, "shown": np.array([False, True, False]).reshape(1, 1, 1, 3)}
+    expected = floats([3, 2, 2]).reshape(1, 1, 3, 1).repeat(8, axis=3)
+    assert_same(run(model(CAUSAL_AND_PADDED), feeds, **options), [expected])
+
+
+def test_causal_attention_with_padding_takes_linear_memory():
+    length = 3000
+    x, rows, shown = empty(1, 1, length, 8), empty(1, length, 8), np.ones((1, 1, 1, length), bool)
+    whole = "g (float[b,1,n,8] x, bool[b,1,1,n] shown, int64[b] counts) => (y) {{ y = Attention <is_causal = 1> ({}) }}"
+    padded = {"x": x, "shown": shown, "counts": longs(length - 1)}
+    grouped = {
+        "query": rows,
+        "new": rows,
+        "past": x[:, :, :1],
+        "last": np.int32([length]),
+        "total": np.int32(length + 1),
+    }
+    one_way = """g (float[b,n,8] x, int32[b] ends) => (y) {
+      y = com.microsoft.MultiHeadAttention <num_heads = 1, unidirectional = 1> (x, x, x, "", ends)
+    }"""
+    for source, feeds in [
+        (model(CAUSAL_AND_PADDED), {"x": x, "shown": shown}),
+        (model(whole.format("x, x, x, shown"), 24), padded),
+        (model(whole.format('x, x, x, "", "", "", counts'), 24), padded),
+        (microsoft(GROUPED), grouped),
+        (microsoft(one_way), {"x": rows, "ends": np.int32([5])}),
+    ]:
+        # One byte for each query and key would be 9 MB.
+        assert not run(source, feeds, memory_limit=2**21)[0].any()

@@ -78,6 +78,9 @@ def divide(a: Array, b: Array) -> Array:
 
 @kernel(op.power, widen=True)
 def power(base: Array, exponent: Array) -> Array:
+    if base.dtype in dtypes.FLOATS and (halves := exponent == 0.5).any():
+        # NumPy may take the square root instead, which differs for these two.
+        base = np.where(halves & ((base == -np.inf) | (base == 0)), np.abs(base), base)
     if base.dtype not in dtypes.SIGNED:
         return np.asarray(np.power(base, exponent))
     # NumPy refuses negative exponents. They leave nothing of any base but 1 and -1, for which only their parity counts.

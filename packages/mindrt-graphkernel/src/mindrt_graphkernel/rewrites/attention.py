@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-from mindrt.backend import Fusion, Node, Shape, Value, constant, dtypes
+from mindrt.backend import DType, Fusion, Node, Shape, Value, constant, dtypes
 from mindrt.backend import operators as op
 from mindrt_graphkernel.rewrites.bands import as_band
 from mindrt_graphkernel.rewrites.masks import separate_causal
@@ -34,6 +34,10 @@ _ABSORBING = -1e30
 """Adding a number below this to any score gives that number, so adding it and choosing it are the same."""
 _NEGLIGIBLE = -1e8
 """A score below this gets no weight beside a real one. Models that hide keys by choosing it mostly choose -1e9."""
+_LARGEST_BIAS = 256
+"""A larger constant takes many digits off the scores, which is a way of rounding them."""
+_LARGEST_SCALE = 2.0**16
+"""Scaling by more, or by less than its inverse, at another step could make a product overflow or vanish."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,15 @@ def _mask_with_batch(mask: Value, batch: Shape, regrouped: Shape) -> Value:
     return _with_batch(mask, batch, regrouped)
 
 
+def _is_moderate(scale: float) -> bool:
+    return 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE
+
+
+def _rounds_scores(bias: Value) -> bool:
+    array = unbroadcast(bias).constant
+    return array is not None and bool((array > _LARGEST_BIAS).any())
+
+
 def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
     """`value` as scores. Only their `readers` may need any step of them, or they would be computed twice."""
     node = value.producer
@@ -90,9 +103,9 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) 
         query, columns = node.inputs
         last = columns.rank - 1
         return _Scores(query, transposed(columns, (*range(last - 1), last, last - 1)), value.shape)
-    if node.operator is op.convert and node.inputs[0].dtype in dtypes.HALVES:
+    if node.operator is op.convert and node.inputs[0].dtype in dtypes.HALVES and value.dtype not in dtypes.HALVES:
         return _scores(node.inputs[0], scene, depth - 1)
-    if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:]:
+    if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:] and 0 not in value.shape:
         found = _scores(node.inputs[0], scene, depth - 1)
         # Heads that were split off for the sake of a mask are better left so.
         stays = found and found.mask and len(found.shape) == 4 > value.rank
@@ -103,11 +116,11 @@ def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) 
         return found if found and found.shape == operand.shape else None
 
     inner, scale = unscale(value)
-    if inner is not value and scale > 0 and (found := earlier(inner)):
+    if inner is not value and (found := earlier(inner)) and _is_moderate(found.scale * scale):
         mask = op.multiply(found.mask, scale) if found.mask and found.mask.dtype != dtypes.BOOL else found.mask
         return replace(found, scale=found.scale * scale, mask=mask)
     for term, bias in either_order(value, op.add):
-        if (found := earlier(term)) and found.query.dtype == bias.dtype:
+        if (found := earlier(term)) and found.query.dtype == bias.dtype and not _rounds_scores(bias):
             return found.plus(bias, value.shape)
     condition, *choices = node.inputs if node.operator is op.where else (value,)
     for kept, other in permutations(choices, 2):
@@ -140,13 +153,14 @@ def _rows_all_hidden(condition: Value, softmax: Node) -> bool:
 def _scores_behind(weights: Value, scene: Scene) -> tuple[_Scores | None, bool]:
     """The scores whose softmax is `weights`, and whether a guard gives zeros for rows that are wholly masked."""
     guarded, readers, score_readers = False, 1, 1
+    dtype = weights.dtype
     for _ in range(DEEPEST):
         node = weights.producer
         if node is None or scene.uses(weights) != readers:
             break
         if node.operator is op.softmax and node.integers("axes") == (weights.rank - 1,):
             return _scores(node.inputs[0], scene, readers=score_readers), guarded
-        if node.operator in (op.convert, op.reshape) and _keeps_rows(node):
+        if node.operator in (op.convert, op.reshape) and _keeps_rows(node, dtype):
             weights, readers = node.inputs[0], 1
             continue
         if node.operator is not op.where:
@@ -166,9 +180,11 @@ def _scores_behind(weights: Value, scene: Scene) -> tuple[_Scores | None, bool]:
     return None, False
 
 
-def _keeps_rows(node: Node) -> bool:
+def _keeps_rows(node: Node, dtype: DType) -> bool:
+    """Whether it leaves the weights in their rows, and takes them from no dtype that is coarser than the product's."""
     source = node.inputs[0]
-    return source.dtype in dtypes.FLOATS and source.shape[-2:] == node.output.shape[-2:]
+    is_fine = source.dtype == dtype or (source.dtype in dtypes.FLOATS and source.dtype.itemsize > dtype.itemsize)
+    return is_fine and source.shape[-2:] == node.output.shape[-2:]
 
 
 @rules.on(op.matmul)
@@ -199,7 +215,7 @@ def attention(node: Node, scene: Scene) -> Value | None:
 
 
 def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Value, float]:
-    """`value` without the positive numbers that it was multiplied by, also before views of it were taken."""
+    """`value` without the moderate numbers that it was multiplied by, also before views of it were taken."""
     node = value.producer
     if node is None or depth == 0 or scene.uses(value) > 1:
         return value, 1.0
@@ -210,10 +226,10 @@ def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Va
         is_reshape = node.operator is op.reshape
         return reshaped(source, value.shape) if is_reshape else node.operator(source, **node.attributes), scale
     inner, scale = unscale(value)
-    if inner is value or scale <= 0:
+    if inner is value or not _is_moderate(scale):
         return value, 1.0
     source, earlier = _without_scale(inner, scene, depth - 1)
-    return source, scale * earlier
+    return (source, scale * earlier) if _is_moderate(scale * earlier) else (inner, scale)
 
 
 def _plain_transposition(value: Value) -> Value:
@@ -242,6 +258,9 @@ def _heads_apart(
     source = operand_of(query, op.reshape)
     merged = (1, query.shape[1])
     if not source or source.rank != 4 or source.shape[2:] != query.shape[2:] or key.shape[:2] != merged:
+        return query, key, value, mask
+    # An empty query can be reshaped to any batch.
+    if source.shape[0] * source.shape[1] != query.shape[1]:
         return query, key, value, mask
     key, value = (_with_batch(x, merged, source.shape[:2]) for x in (key, value))
     return source, key, value, mask and _mask_with_batch(mask, merged, source.shape[:2])

@@ -12,6 +12,8 @@ from mindrt_graphkernel.rewrites.matching import Rules, Scene, either_order, mad
 FOLDS = rules = Rules()
 
 _WEIGHTED = (op.convolution, op.transposed_convolution, op.matmul)
+_LARGEST_BIAS = 256
+"""As a multiple of the largest weight. A larger one takes many digits off the sums, which is a way of rounding them."""
 
 
 def has_epilogue(node: Node, callback: Callback) -> bool:
@@ -28,7 +30,14 @@ def _layer(value: Value, scene: Scene) -> tuple[Node, Array | None] | None:
     sums = [(term, bias.constant) for term, bias in either_order(value, op.add) if bias.constant is not None]
     term, bias = sums[0] if sums else (value, None)
     node = scene.sole(term, *_WEIGHTED)
-    return (node, bias) if node and node.inputs[1].constant is not None and term.shape == value.shape else None
+    weights = node.inputs[1].constant if node else None
+    if node is None or weights is None or term.shape != value.shape:
+        return None
+    return None if bias is not None and _largest(bias) > _LARGEST_BIAS * _largest(weights) else (node, bias)
+
+
+def _largest(array: Array) -> float:
+    return float(max(array.max(initial=0), -array.min(initial=0)))
 
 
 def _scaled_weights(node: Node, scale: Array) -> Array:

@@ -15,6 +15,8 @@ from mindrt_graphkernel.callback import Callback
 DEEPEST = 8
 """How many nodes a rule looks back along one path, which keeps every pass linear in the size of the graph."""
 _MOST_ORIGINS = 32
+_AS_WRITTEN = {dtypes.BFLOAT16: 4e-3, dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 2e-7, dtypes.FLOAT64: 1e-15}
+"""The relative error of a constant that was rounded to its dtype, and perhaps inverted."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def factors(value: Value, depth: int = 3) -> tuple[list[Value], float]:
 
 def is_near(found: float, exact: float, value: Value) -> bool:
     """Whether `found` is `exact`, as closely as models write it in the dtype of `value`."""
-    return math.isclose(found, exact, rel_tol=4e-3 if value.dtype in dtypes.HALVES else 2e-7)
+    return math.isclose(found, exact, rel_tol=_AS_WRITTEN[value.dtype])
 
 
 def unbroadcast(value: Value) -> Value:

@@ -14,6 +14,7 @@ from mindrt_graphkernel.rewrites.matching import (
     Rules,
     Scene,
     either_order,
+    is_near,
     made_by,
     number,
     operand_of,
@@ -229,7 +230,7 @@ def mean_from_sum(node: Node, scene: Scene) -> Value | None:
         return None
     axes, shape = total.integers("axes"), scene.callback.input_shape(total)
     count = dims.product(shape[axis] for axis in axes)
-    is_mean = isinstance(count, int) and math.isclose(scale * count, 1, rel_tol=1e-7)
+    is_mean = isinstance(count, int) and is_near(scale * count, 1, inner)
     return op.reduce_mean(total.inputs[0], axes=axes) if is_mean else None
 
 

@@ -40,6 +40,7 @@ from mindrt.loops.lowering.group import Group, Piece
 _MOST_STEPS = 1024
 """A value that is read through many different views is computed once for each, which can multiply without end."""
 _MOST_SPLITS = 16
+_LARGEST_PLAIN_TERM = 4
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,16 @@ class _Writer:
     def elementwise(self, node: Node, at: Coordinates) -> int:
         shape = node.output.shape
         operands = [self.element(value, before_broadcast(at, shape, value.shape)) for value in node.inputs]
-        return self._add(Compute(node.output.dtype, node.operator, tuple(operands), tuple(node.attributes.items())))
+        if _has_jumps(node):
+            operands = list(map(self._rounded, operands, node.inputs))
+        step = self._add(Compute(node.output.dtype, node.operator, tuple(operands), tuple(node.attributes.items())))
+        return self._rounded(step, node.output) if _adds_large_number(node) else step
+
+    def _rounded(self, step: int, value: Value) -> int:
+        """A 16-bit float, which a backend may have kept in float32, as its own dtype holds it."""
+        if value.dtype not in dtypes.HALVES or self.group.window(value) or value.constant is not None:
+            return step
+        return self._add(Compute(value.dtype, op.convert, (step,), (("dtype", value.dtype),)))
 
     def view(self, node: Node, at: Coordinates) -> int:
         return self.element(node.inputs[0], before_view(at, node, self.extents))
@@ -228,6 +238,21 @@ class _Writer:
                 here = self._add(Compute(dtypes.BOOL, op.equal, (rank, self._position(Linear((), index)))))
                 found = self._add(Compute(dtypes.INT64, op.where, (here, self._position(Linear((), size)), found)))
         return self._convert(found, dtypes.INT64, node.output.dtype)
+
+
+def _has_jumps(node: Node) -> bool:
+    """Whether the last bit of an operand can change the result by a whole step."""
+    if node.operator is op.convert:
+        return node.output.dtype not in dtypes.FLOATS
+    return (
+        node.operator in (op.floor, op.ceil, op.rint, op.sign, op.remainder, op.fmod)
+        or node.output.dtype == dtypes.BOOL
+    )
+
+
+def _adds_large_number(node: Node) -> bool:
+    """Adding one and taking it away again is a way of rounding."""
+    return node.operator in (op.add, op.subtract) and any(abs(x.scalar or 0) > _LARGEST_PLAIN_TERM for x in node.inputs)
 
 
 _Rule = Callable[[_Writer, Node, Coordinates], int]

@@ -154,16 +154,16 @@ CHEAPER_BY_A_CONSTANT = {
 """The operators, with their dtypes, that take fewer instructions where the right operand is known."""
 
 FIXED_POWERS: dict[float, Callable[[Value], Value]] = {
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: (1 / x) * (1 / x),
     -1: lambda x: 1 / x,
     -0.5: lambda x: select(x.equals(-math.inf), 0, 1 / abs(intrinsic("sqrt", x))),
-    0.5: functools.partial(intrinsic, "sqrt"),
+    0.5: lambda x: select(x.equals(-math.inf), math.inf, abs(intrinsic("sqrt", x))),
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
 }
-"""The floats' powers that need no call of the C library, by exponent."""
+"""The floats' powers that need no call of the C library, by exponent. They keep its zeros and infinities."""
 
 
 @dataclass(frozen=True)
