@@ -63,6 +63,8 @@ def recurrent(gates):
         ("TfIdfVectorizer", [np.int64([3])], GRAMS, "max_skip_count", -1),
         ("Attention", HEADS, {}, "left_window_size", -2),
         ("RotaryEmbedding", [HEADS[0], ones(1, 2, 1), ones(1, 2, 1)], {}, "rotary_embedding_dim", 3),
+        ("QuantizeLinear", [IMAGE, ones()], {}, "block_size", -1),
+        ("QuantizeLinear", [IMAGE, ones()], {}, "output_dtype", 99),
         ("Transpose", [IMAGE], {}, "perm", [0, 0, 1, 2]),
         ("DepthToSpace", [IMAGE], {}, "blocksize", 0),
     ],

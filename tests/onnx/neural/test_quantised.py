@@ -107,7 +107,7 @@ def test_block_products_in_shuffled_order():
     [
         (
             "GatherBlockQuantized",
-            [fixed(integers(np.uint8, 9, 32)), np.int64([[8, 0, 3]]), scales(9, 4)],
+            [fixed(integers(np.uint8, 9, 32)), np.int64([[8, 0, 3, 9, -10]]), scales(9, 4)],
             {"block_size": 16},
         ),
         (
@@ -123,6 +123,7 @@ def test_block_products_in_shuffled_order():
             [*quantised(5, 40), weights(40, 6), scale(), fixed(0, np.int8), fixed(range(6), np.int32)],
             {"alpha": 0.5},
         ),
+        ("QGemm", [*quantised(5, 40), weights(40, 6), scale(), fixed(0, np.int8), None, scale(3)], {}),
         ("QLinearAdd", [*quantised(3, 5), *quantised(5, seed=1), scale(0.037), RESULT[1]], {}),
         ("QLinearMul", [*quantised(3, 5), *quantised(5, seed=1), scale(0.37), RESULT[1]], {}),
         ("QLinearSigmoid", [*quantised(3, 5), scale(1 / 256), fixed(0, np.uint8)], {}),

@@ -7,6 +7,7 @@ from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.windows import Convolving, convolution_geometry, with_bias
 from mindrt.frontends.onnx.element_types import dtype_of
+from mindrt.frontends.onnx.ranges import Natural
 from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 
@@ -37,15 +38,23 @@ def quantize(
     zero: Value | None = None,
     *,
     axis: int = 1,
-    block_size: int = 0,
+    block_size: Natural = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: bool = True,
 ) -> Value:
     """`saturate` matters only to 8-bit floats."""
-    zero = zero_or_default(zero, dtype_of(output_dtype, "the result") if output_dtype else dtypes.UINT8)
+    zero = zero_or_default(
+        zero, dtype_of(output_dtype, "the result, by output_dtype,") if output_dtype else dtypes.UINT8
+    )
     op.common_dtype(zero, among=dtypes.INTEGERS)
-    exact = dtype_of(precision) if precision else scale.dtype if scale.dtype in dtypes.FLOATS else dtypes.FLOAT64
+    exact = (
+        dtype_of(precision, "precision")
+        if precision
+        else scale.dtype
+        if scale.dtype in dtypes.FLOATS
+        else dtypes.FLOAT64
+    )
     scale, zero = (spread(each, x, axis, block_size) for each in (op.cast(scale, exact), zero))
     return op.quantize(op.cast(x, exact), scale, zero)
 
@@ -53,9 +62,9 @@ def quantize(
 @converter("DequantizeLinear", since=10)
 @converter("DequantizeLinear", domain=MICROSOFT)
 def dequantize(
-    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: Natural = 0, output_dtype: int = 0
 ) -> Value:
-    dtype = dtype_of(output_dtype, "the result") if output_dtype else scale.dtype
+    dtype = dtype_of(output_dtype, "the result, by output_dtype,") if output_dtype else scale.dtype
     op.common_dtype(scale, among=dtypes.FLOATS)
     scale = spread(op.cast(scale, dtypes.accumulator(dtype)), x, axis, block_size)
     zero = spread(zero_or_default(zero, x.dtype), x, axis, block_size)

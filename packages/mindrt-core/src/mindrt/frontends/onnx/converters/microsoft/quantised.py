@@ -18,6 +18,7 @@ from mindrt.frontends.onnx.converters.quantised import (
     spread,
     zero_or_default,
 )
+from mindrt.frontends.onnx.ranges import Natural, PositiveInt
 from mindrt.frontends.onnx.registry import MICROSOFT, converter
 from mindrt.ir import DType, Value, constant, dims, dtypes, require
 from mindrt.ir.scope import current
@@ -32,15 +33,15 @@ def block_matmul(
     block_of_row: Value | None = None,
     bias: Value | None = None,
     *,
-    K: int,
-    N: int,
-    block_size: int,
-    accuracy_level: int = 0,
+    K: Natural,
+    N: Natural,
+    block_size: PositiveInt,
+    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     bits: Literal[2, 4, 8] = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
     """`accuracy_level` permits rounding `a`. mindrt makes use only of level 4, which is int8."""
-    require(block_size > 0 and block_size % 8 == 0, "the block size {} is no positive multiple of 8", block_size)
+    require(block_size % 8 == 0, "the block size {} is no multiple of 8", block_size)
     op.require_exact_shape(a, (*a.shape[:-1], K), "the input")
     if packed.type.size == 0:
         return total(op.full((*a.shape[:-1], N), 0, a.dtype), bias)
@@ -66,17 +67,24 @@ def gather_blocks(
     zeros: Value | None = None,
     *,
     bits: Literal[2, 4, 8] = 4,
-    block_size: int = 128,
+    block_size: PositiveInt = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Rows of a table whose last axis is quantised in blocks. Only the chosen rows are unpacked."""
+    """Rows of a table whose last axis is quantised in blocks. Only the chosen rows are unpacked.
+
+    Unlike Gather, it is defined to give zeros for an index that is out of range.
+    """
     last = packed.rank - 1
     if op.positive_axis(gather_axis, packed.rank) != 0 or not 0 < op.positive_axis(quantize_axis, packed.rank) == last:
         raise UnsupportedError(f"{current().place}: mindrt only gathers rows of a table whose last axis is quantised.")
-    require(scales.rank == packed.rank and block_size > 0, "the scales {} do not fit {}", scales.type, packed.type)
+    require(scales.rank == packed.rank, "the scales {} do not fit {}", scales.type, packed.type)
+    rows = op.scalar_of(packed.shape[0], indices.dtype)
+    exists = op.logical_and(op.less_equal(op.negative(rows), indices), op.less(indices, rows))
+    indices = op.where(exists, indices, 0)
+    chosen_scales = op.where(op.expand_dims(exists, *range(-last, 0)), op.take(scales, indices, axis=0), 0)
     numbers = op.unpack_bits(op.take(packed, indices, axis=0), bits, packed.shape[-1] * (8 // bits))
-    scale = spread(op.take(scales, indices, axis=0), numbers, -1, block_size)
+    scale = spread(chosen_scales, numbers, -1, block_size)
     if zeros is None:
         return op.dequantize(numbers, scale, constant(2 ** (bits - 1)))
     zero = op.unpack_bits(op.take(zeros, indices, axis=0), bits, scales.shape[-1])
@@ -116,14 +124,15 @@ def quantised_gemm(
     zero: Value | None = None,
     *,
     alpha: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Value:
     a, b = op.matrix_transpose(a) if transA else a, op.matrix_transpose(b) if transB else b
     sums, a_scale = total(integer_matmul(a, b, a_zero, b_zero), bias), op.multiply(for_rows(a_scale), alpha)
     if scale and zero:
         return requantize(sums, a_scale, for_columns(b_scale), for_rows(scale), for_rows(zero))
-    return op.dequantize(sums, op.multiply(a_scale, for_columns(b_scale)))
+    factor = op.multiply(a_scale, for_columns(b_scale))
+    return op.dequantize(sums, op.divide(factor, for_rows(scale)) if scale else factor)
 
 
 @converter("DynamicQuantizeLSTM", domain=MICROSOFT)
