@@ -146,6 +146,12 @@ def test_attention(generating, name, dtype):
     check(graph, generating, feeds, TOLERANCES.get(dtype, 1e-5))
 
 
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_band_is_not_written_out(precision):
+    model = mindrt.load(banded(dtypes.FLOAT32, dtypes.FLOAT32), precision=precision, **INTERPRETED)
+    assert "triton attention" in model.explain() and "length, past]" not in model.explain()
+
+
 @pytest.mark.gpu
 def test_bfloat16():
     dtype, options = dtypes.BFLOAT16, {"device": "cuda"}

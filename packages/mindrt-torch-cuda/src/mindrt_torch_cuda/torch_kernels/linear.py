@@ -72,3 +72,14 @@ def attention(
     if added is not None:
         result = result.masked_fill(added.isneginf().all(3, keepdim=True), 0 if zero_masked_rows else math.nan)
     return result.to(result_dtype)
+
+
+@kernel(op.banded_attention)
+def banded_attention(*inputs: Tensor, scale: float, causal_offset: int | None, zero_masked_rows: bool) -> Tensor:
+    """It writes the mask out. Having it keeps the operator whole for Triton, which does not."""
+    query, key, value, inside, outside, starts, ends = inputs
+    positions = torch.arange(key.shape[2], device=key.device)
+    mask = torch.where((starts <= positions) & (positions < ends), inside, outside)
+    return attention(
+        query, key, value, mask, scale=scale, causal_offset=causal_offset, zero_masked_rows=zero_masked_rows
+    )
