@@ -10,8 +10,8 @@ import pytest
 import mindrt
 from mindrt import operators as op
 from mindrt import ops
-from mindrt.actors import any_type
 from mindrt.ir import contents, defer
+from mindrt.program import table
 from tests.core.probe import PATIENCE, Gate, Probe, floats, graph_of, named, only
 
 NUMPY_ONLY = {"device_options": {"native": False}}
@@ -71,7 +71,7 @@ def test_concurrent_first_calls_compile_once():
 
 
 def test_a_failed_compilation_is_not_cached_and_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(any_type, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(table, "MOST_VARIANTS", 2)
     builds = []
     model = mindrt.load(doubling(builds), **NUMPY_ONLY)
     for _ in range(2):

@@ -46,13 +46,13 @@ def test_the_cache_is_bounded(selections, monkeypatch):
 
 def test_runtime_info_holds_what_a_launch_needs():
     model = mindrt.load(graph_of(op.less, x=["n", 3], y=[3]), device_options={"native": False})
-    graph = model._main.program.graph
+    graph = model._main.build.built.graph
     info = graph.nodes[0].runtime_info
     assert (info.input_count, info.output_count, info.workspace_count) == (2, 1, 0)
     assert (info.output_dtype(0), info.output_formats) == (np.bool_, (DEFAULT_LAYOUT,))
     assert Sizes(dict.fromkeys(graph.defines, 5)).of(info.output_sizes) == (15,)
     for run in ("first", "second"):
-        tensors = {value: (run, value.name) for value in (*graph.inputs, *graph.outputs)}
+        tensors = {slot: (run, declared.name) for slot, declared in enumerate(model._main.build.program.slots)}
         assert (info.input_tensor(1, tensors), info.output_tensor(0, tensors)) == ((run, "y"), (run, ""))
     for look_up in (info.input_tensor, info.output_tensor):
         with pytest.raises(IndexError):

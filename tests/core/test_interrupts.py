@@ -44,19 +44,20 @@ def no_collections():
 
 
 @pytest.mark.usefixtures("no_collections")
-@pytest.mark.parametrize("limit", [None, 1 << 30])
+@pytest.mark.parametrize(("limit", "timeout"), [(None, None), (None, 600), (1 << 30, None)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_an_interrupt_anywhere_is_heard_and_leaves_bytes_held_as_it_was(strategy, limit):
+def test_an_interrupt_anywhere_is_heard_and_leaves_bytes_held_as_it_was(strategy, limit, timeout):
     model = mindrt.load(tiny_model(), strategy=strategy, memory_limit=limit, threads=1)
     feeds = tiny_feeds(64, 16)
     expected = model.run(feeds)
     held = model.stats().bytes_held
     assert held > 0 or strategy == "per-kernel"
     point = 0
-    while interrupted(lambda: model.run(feeds), point):
+    while interrupted(lambda: model.run(feeds, timeout=timeout), point):
         assert model.stats().bytes_held == held, point
         point += 1
-    assert point > 50
+    is_direct = (strategy, limit, timeout) == ("merged", None, None)
+    assert 10 < point < 50 if is_direct else point > 50
     for name, result in model.run(feeds).items():
         np.testing.assert_array_equal(result, expected[name])
 

@@ -14,7 +14,7 @@ strategies = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
 def kinds(model):
-    return [type(actor) for actor in model._main.actors.actors if isinstance(actor, KernelActor)]
+    return [type(actor) for actor in model._main.build.actors.actors if isinstance(actor, KernelActor)]
 
 
 def test_each_strategy_has_its_actors():

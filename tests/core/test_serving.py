@@ -22,6 +22,7 @@ from mindrt import operators as op
 from mindrt.actors.workers import WORKERS, Clock, Workers
 from mindrt.backend import constant
 from mindrt.ir import defer
+from mindrt.serving import submission
 from tests.core.probe import PATIENCE, Gate, Probe, chain, floats, graph_of, named, only, raiser
 from tests.smoke.tiny import tiny_feeds, tiny_model
 
@@ -214,7 +215,7 @@ def test_many_threads_get_the_serial_answers():
 def test_a_dropped_model_is_collected():
     model = mindrt.load(tiny_model())
     model.run(tiny_feeds(1, 2))
-    alive = weakref.ref(model._main.actors)
+    alive = weakref.ref(model._main.build.actors)
     del model
     gc.collect()
     assert alive() is None
@@ -267,7 +268,7 @@ def test_a_model_whose_runs_never_end_does_not_starve_others(held):
 
 
 def test_where_no_thread_starts_run_works_and_submit_says_why(monkeypatch):
-    for module in (mindrt.submission, mindrt.actors.system):
+    for module in (submission, mindrt.actors.system):
         monkeypatch.setattr(module, "WORKERS", Workers(4))
         monkeypatch.setattr(module, "CLOCK", Clock())
     mindrt.actors.system._WATCH.renew()

@@ -8,9 +8,10 @@ import numpy as np
 
 from mindrt_cpu.native.codegen import TYPES, ceil_divide, minimum
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.program import Buffer, Role, compile_program
-from mindrt_cpu.native.tape import Place, Step, Tape
+from mindrt_cpu.native.program import Buffer, Role, compile_call
 from mindrt_cpu.native.target import host_target
+from mindrt_cpu.native.walker import machinery
+from mindrt_cpu.runtime.tape import Tape
 
 
 def buffer(index, dtype):
@@ -19,7 +20,7 @@ def buffer(index, dtype):
 
 def record(*descriptions, compiler=None):
     compiler = compiler or Compiler(host_target())
-    return Tape([Step(compile_program(it, compiler), lambda it: Place(it.index)) for it in descriptions], compiler)
+    return Tape([compile_call(it, compiler) for it in descriptions], machinery(compiler))
 
 
 def run(tape, *arrays, threads=2, check=lambda: None):

@@ -35,6 +35,8 @@ def forbid(address):
 class GuardedDevice(NativeDevice):
     """Every buffer has guard bytes before it, and ends at a page that cannot be touched."""
 
+    direct = False
+
     def begin(self, control):
         self.guards = []
 

@@ -11,7 +11,7 @@ import pytest
 import mindrt
 from mindrt import operators as op
 from mindrt.backend import Builder, Sizes, ValueType, constant, dims, dtypes, prune
-from mindrt_cpu.native import tape
+from mindrt_cpu.runtime import tape
 from tests.cpu.guarded import WIDTHS, load_guarded
 from tests.cpu.test_generated import LARGE, SEVEN_SEATS
 from tests.graphkernel.random_graphs import BINDINGS, LENGTH, MAYBE, ROWS, _Maker

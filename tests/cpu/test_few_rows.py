@@ -8,7 +8,7 @@ import pytest
 
 from mindrt import operators as op
 from mindrt.backend import RunControl, constant
-from mindrt_cpu.native import tape
+from mindrt_cpu.runtime import tape
 from mindrt_cpu.runtime.pool import Job, Pool
 from tests.cpu.guarded import assert_same, graph_of, load_both, load_guarded
 from tests.cpu.test_lines import with_ties_and_nans

@@ -5,7 +5,8 @@ import pytest
 
 import mindrt
 from mindrt.backend import Sizes
-from mindrt_cpu.native import pool, tape
+from mindrt_cpu.native import pool
+from mindrt_cpu.runtime import tape
 from tests.cpu.guarded import GuardedDevice, load_guarded
 from tests.graphkernel.harness import AnyDevice, draw
 from tests.graphkernel.random_graphs import BINDINGS, LENGTH, MAYBE, ROWS, random_graph

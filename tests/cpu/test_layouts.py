@@ -58,7 +58,7 @@ def test_channels_stay_last_between_convolutions(name):
 
     image = "float32[n, 8, h, w]"
     check(network, image, sizes={"n": (0, 1, 2), "h": (1, 2, 7), "w": (1, 5, 16)}, examples=8)
-    graph = mindrt.load(graph_of(network, image), fuse=False)._main.program.graph
+    graph = mindrt.load(graph_of(network, image), fuse=False)._main.build.built.graph
     assert sum(node.operator is op.relayout for node in graph.nodes) == 2
 
 
@@ -79,7 +79,7 @@ def test_groups_are_normalised_from_sums_by_channel(grouped, weight_shape):
 
     graph = graph_of(network, "float32[n, 8, h, w]")
     model, plain = mindrt.load(graph), mindrt.load(graph, fuse=False, device_options={"native": False})
-    bodies = [node.attributes.get("body") for node in model._main.program.graph.nodes]
+    bodies = [node.attributes.get("body") for node in model._main.build.built.graph.nodes]
     assert op.reduce_mean in {node.operator for body in filter(None, bodies) for node in body.nodes}
     for shape in ((1, 8, 1, 1), (3, 8, 13, 7)):
         compare(model, plain, [weights(*shape)])

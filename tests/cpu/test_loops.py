@@ -123,8 +123,8 @@ def test_the_parts_of_a_concatenation_share_one_kernel():
     model = load_guarded(
         graph_of(lambda *parts: op.concat(*parts, axis=1), *(f"int16[n, {32 * it}]" for it in (1, 2, 5)))
     )
-    (step,) = model._main.program.steps.values()
-    assert len({part.program.function.symbol for part in step.kernel.parts}) == 1
+    (step,) = model._main.build.built.steps.values()
+    assert len({call.function.symbol for call in step.kernel.calls}) == 1
 
 
 def test_a_long_sum_keeps_its_accuracy():

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mindrt_cpu.native import system_calls, tape
+from mindrt_cpu.native import system_calls
 from mindrt_cpu.native.program import Buffer
-from mindrt_cpu.runtime import pool
+from mindrt_cpu.runtime import pool, tape
 from tests.cpu.direct import buffer, record, run
 
 WORDS = buffer(0, np.int64)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mindrt_cpu.native import tape
 from mindrt_cpu.native.codegen import select
 from mindrt_cpu.native.program import Buffer
+from mindrt_cpu.runtime import tape
 from tests.core.probe import raiser
 from tests.cpu.direct import record, run
 from tests.cpu.test_pool import WORDS, Count, counters

@@ -10,7 +10,7 @@ from mindrt.ir import dtypes
 from mindrt_cpu.native import kernels
 from mindrt_cpu.native.jit import Compiler, assembly, link, write_routine
 from mindrt_cpu.native.pool import Share, Work
-from mindrt_cpu.native.program import KernelCode, compile_program
+from mindrt_cpu.native.program import KernelCode, compile_call
 from mindrt_cpu.native.target import TARGETS
 from tests.cpu.guarded import graph_of, load_guarded
 from tests.cpu.test_windows import geometry
@@ -61,9 +61,7 @@ def windows(image, small):
 @pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.slow] * (it != "neon-dot")) for it in TARGETS])
 def test_kernels_compile_for(name, monkeypatch):
     target, descriptions, routines = TARGETS[name], [], [Share(), Work()]
-    monkeypatch.setattr(
-        kernels, "compile_program", lambda it, *rest: descriptions.append(it) or compile_program(it, *rest)
-    )
+    monkeypatch.setattr(kernels, "compile_call", lambda it, *rest: descriptions.append(it) or compile_call(it, *rest))
     load_guarded(graph_of(everything, *TYPES), tiles=name)
     load_guarded(graph_of(lambda x: op.matmul(x, HALF.astype(np.float32)), "float32[n, 32]"), name, precision="int8")
 
@@ -88,6 +86,6 @@ def test_kernels_compile_for(name, monkeypatch):
     for instruction in INSTRUCTIONS[name]:
         assert re.search(instruction, text), instruction
     assert not re.search(r"(call\w*|bl)\s+__", text), "users may have no compiler's support library"
-    image = link(compile_program(it, Compiler(target)).function for it in descriptions)
+    image = link(compile_call(it, Compiler(target)).function for it in descriptions)
     assert len(image.manifest.symbols) > len({type(it) for it in descriptions})
     assert "sinf" in image.manifest.imports

@@ -118,4 +118,4 @@ def test_loading_minilm_uses_both_and_leaves_seven_kernels_a_layer(monkeypatch):
     )
     model = mindrt.load(zoo.path("minilm"))
     assert set(asked) == {CallbackImpl, CallbackImplWithInferShape}
-    assert len(model._main.program.graph.nodes) == 3 + 6 * 7
+    assert len(model._main.build.built.graph.nodes) == 3 + 6 * 7

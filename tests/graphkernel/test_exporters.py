@@ -82,7 +82,7 @@ def test_it_is_one_kernel(name, export):
     function, expected = FUNCTIONS[name]
     module, x = Module(function).eval(), torch.randn(2, 4, 5, 8, generator=torch.Generator().manual_seed(0))
     model = mindrt.load(export(module, x))
-    *for_the_mask, last = kernels(model._main.program.graph)
+    *for_the_mask, last = kernels(model._main.build.built.graph)
     assert (last, len(for_the_mask)) == (expected, name in MASKED)
     (found,) = model.run({"x": x.numpy()}).values()
     np.testing.assert_allclose(found, module(x).detach().numpy(), atol=1e-5)

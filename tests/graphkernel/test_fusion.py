@@ -324,7 +324,7 @@ def test_the_branches_of_an_inception_block_write_its_result_on_the_cpu():
         return op.concat(branch(1), branch(3), x, axis=1)
 
     graph, model = build(block, (B, 16, N, 9)), mindrt.load(build(block, (B, 16, N, 9)))
-    assert "convolution maximum convolution maximum concat" in kernels(model._main.program.graph)
+    assert "convolution maximum convolution maximum concat" in kernels(model._main.build.built.graph)
     (x,) = draw(graph, {B: 2, N: 7})
     (found,) = model.run(dict.fromkeys(model.inputs, x)).values()
     np.testing.assert_allclose(found, run_graph(graph, [x])[0], atol=2e-4)

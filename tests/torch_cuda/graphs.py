@@ -49,7 +49,7 @@ def assert_close(found, expected, tolerance=1e-5):
 
 
 def kernels(model):
-    return [step.kernel for step in model._main.program.steps.values()]
+    return [step.kernel for step in model._main.build.built.steps.values()]
 
 
 def encoder():

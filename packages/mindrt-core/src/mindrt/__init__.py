@@ -1,8 +1,7 @@
 """A tensor-graph runtime for ONNX and PyTorch models whose shapes and types change from call to call."""
 
-from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-from mindrt import observers, ops
 from mindrt.errors import (
     DeadlineExceeded,
     DeviceError,
@@ -14,8 +13,8 @@ from mindrt.errors import (
     RunError,
     UnsupportedError,
 )
-from mindrt.frontends.python.functions import jit, tensor
 from mindrt.ir.signature import TensorType
+from mindrt.lazy import on_first_use as _on_first_use
 from mindrt.model import Model, devices, load
 from mindrt.serving.tensor import Tensor
 
@@ -42,9 +41,18 @@ __all__ = [
     "tensor",
 ]
 
+if TYPE_CHECKING:
+    from mindrt import observers, ops
+    from mindrt.frontends.python.functions import jit, tensor
+else:
+    __getattr__ = _on_first_use(
+        __name__,
+        {
+            **{name: f"mindrt.{name}" for name in ("backend", "compat", "observers", "operators", "ops", "testing")},
+            **dict.fromkeys(("jit", "tensor"), "mindrt.frontends.python.functions:"),
+        },
+    )
 
-def __getattr__(name: str) -> object:
-    """The public modules that few programs need are imported on first use."""
-    if name in ("backend", "compat", "testing"):
-        return _import_module(f"mindrt.{name}")
-    raise AttributeError(f"module 'mindrt' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

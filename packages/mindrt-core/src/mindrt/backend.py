@@ -1,9 +1,9 @@
 """All that a plugin imports."""
 
-from mindrt import operators
+from typing import TYPE_CHECKING
+
 from mindrt.actors.actor import OpActor
 from mindrt.actors.context import Frame, KernelCallbacks, KernelEvent, OpContext
-from mindrt.actors.factory import ActorFactory, Part
 from mindrt.device.context import INTERFACE_VERSION, DeviceContext, DeviceFactory
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import (
@@ -15,13 +15,14 @@ from mindrt.device.kernel import (
     KernelError,
     Launch,
 )
-from mindrt.device.recording import Arena, Recording, plan_arena
+from mindrt.device.recording import Arena, Recording, last_uses, plan_arena
+from mindrt.device.repetition import LoopWiring, RunTrips, Trips
+from mindrt.device.saving import KernelArchiver, Segment
 from mindrt.device.table import KernelTable
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, InputError, UnsupportedError
 from mindrt.finalizers import finalize
 from mindrt.hooks.markers import hookimpl
-from mindrt.hooks.records import CustomOperator, FrontEnd, ImportContext, Pass, PassContext, Source
 from mindrt.ir import (
     DEFAULT_LAYOUT,
     Array,
@@ -62,10 +63,36 @@ from mindrt.ir import (
     verify,
 )
 from mindrt.ir.signature import Signature, TensorType
-from mindrt.loops import description as loops
-from mindrt.loops.description import FusionSupport, LoopNest
-from mindrt.loops.lowering import loops_of, lower
+from mindrt.lazy import on_first_use
 from mindrt.options import Options
+
+if TYPE_CHECKING:
+    from mindrt import operators
+    from mindrt.hooks.records import (
+        ActorFactory,
+        CustomOperator,
+        FrontEnd,
+        ImportContext,
+        Part,
+        Pass,
+        PassContext,
+        Source,
+    )
+    from mindrt.loops import description as loops
+    from mindrt.loops.description import FusionSupport, LoopNest
+    from mindrt.loops.lowering import loops_of, lower
+else:
+    _RECORDS = ("ActorFactory", "CustomOperator", "FrontEnd", "ImportContext", "Part", "Pass", "PassContext", "Source")
+    __getattr__ = on_first_use(
+        __name__,
+        {
+            "operators": "mindrt.operators",
+            "loops": "mindrt.loops.description",
+            **dict.fromkeys(("FusionSupport", "LoopNest"), "mindrt.loops.description:"),
+            **dict.fromkeys(("loops_of", "lower"), "mindrt.loops.lowering:"),
+            **dict.fromkeys(_RECORDS, "mindrt.hooks.records:"),
+        },
+    )
 
 __all__ = [
     "DEFAULT_LAYOUT",
@@ -95,6 +122,7 @@ __all__ = [
     "ImportContext",
     "InputError",
     "Kernel",
+    "KernelArchiver",
     "KernelCallbacks",
     "KernelError",
     "KernelEvent",
@@ -103,6 +131,7 @@ __all__ = [
     "Launch",
     "Layout",
     "LoopNest",
+    "LoopWiring",
     "Narrowing",
     "Node",
     "OpActor",
@@ -116,12 +145,15 @@ __all__ = [
     "Recording",
     "Rewriter",
     "RunControl",
+    "RunTrips",
+    "Segment",
     "Shape",
     "Signature",
     "Sizes",
     "Source",
     "Symbol",
     "TensorType",
+    "Trips",
     "UnsupportedError",
     "Value",
     "ValueType",
@@ -135,6 +167,7 @@ __all__ = [
     "finalize",
     "hookimpl",
     "inline",
+    "last_uses",
     "layout_of",
     "loops",
     "loops_of",
@@ -149,3 +182,7 @@ __all__ = [
     "rewrite",
     "verify",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,30 +1,29 @@
-"""Core's own plugin: the built-in front ends and actors come in through the same hooks as anyone's."""
+"""Core's own plugin: the built-in front ends come in through the same hooks as anyone's."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from mindrt.actors.factory import ActorFactory
-from mindrt.compiler.factories import kernel_actor, structural_actor
-from mindrt.frontends import graph
 from mindrt.hooks.markers import hookimpl
-from mindrt.hooks.records import FrontEnd, Source
 from mindrt.options import Options
 
+if TYPE_CHECKING:
+    from mindrt.hooks.records import FrontEnd, Source
 
-def _lazy_front_end(name: str, priority: int) -> FrontEnd:
-    def open_source(source: object, options: Options) -> Source | None:
-        found: Source | None = import_module(f"mindrt.frontends.{name}").open_source(source, options)
-        return found
-
-    return FrontEnd(name, open_source, priority)
+# An ONNX file has no mark to know it by, so that front end takes what the others leave.
+_PRIORITIES = {"graph": -1, "torch": -2, "onnx": -3}
 
 
 @hookimpl
 def mindrt_front_ends() -> Iterable[FrontEnd]:
-    # An ONNX file has no mark to know it by, so that front end takes what the others leave.
-    return FrontEnd("graph", graph.open_source, -1), _lazy_front_end("torch", -2), _lazy_front_end("onnx", -3)
+    from mindrt.hooks.records import FrontEnd
+
+    return [FrontEnd(name, partial(_open_with, name), priority) for name, priority in _PRIORITIES.items()]
 
 
-@hookimpl
-def mindrt_actors() -> Iterable[ActorFactory]:
-    return ActorFactory("structural", structural_actor, 0), ActorFactory("kernels", kernel_actor, 0)
+def _open_with(front_end: str, source: object, options: Options) -> Source | None:
+    found: Source | None = import_module(f"mindrt.frontends.{front_end}").open_source(source, options)
+    return found

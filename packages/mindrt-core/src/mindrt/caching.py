@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mindrt.forking import renew_now_and_after_fork
 
 T = TypeVar("T")
-_PATIENCE = 0.02
-"""Seconds between a waiting thread's looks at its own deadline."""
+_POLL_SECONDS = 0.02
+"""The time between a waiting thread's looks at its own deadline."""
 
 
 class OnceCache(Generic[T]):
@@ -39,20 +39,27 @@ class OnceCache(Generic[T]):
         # The turn is taken within the `try`, so that Ctrl-C cannot leave others waiting for it for ever.
         try:
             while (other := self._making.setdefault(key, turn)) is not turn:
-                if not other.wait(_PATIENCE):
+                if not other.wait(_POLL_SECONDS):
                     check()
             with suppress(KeyError):
                 return self._find(key)
             made = make()
-            with self._lock:
-                self._entries[key] = made
-                if len(self._entries) > self._capacity:
-                    self._entries.popitem(last=False)
+            self.put(key, made)
             return made
         finally:
             if self._making.get(key) is turn:
                 del self._making[key]
             turn.set()
+
+    def peek(self, key: Hashable) -> T | None:
+        """An entry if it is there. This does not count as a use."""
+        return self._entries.get(key)
+
+    def put(self, key: Hashable, entry: T) -> None:
+        with self._lock:
+            self._entries[key] = entry
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
 
     def _find(self, key: Hashable) -> T:
         with self._lock:
@@ -65,6 +72,10 @@ class OnceCache(Generic[T]):
     def discard_with(self, key: Hashable, target: object) -> object:
         """Forget an entry when `target` goes, for as long as the result is kept. No Python code runs then."""
         return weakref.ref(target, partial(self._entries.pop, key))
+
+    def items(self) -> list[tuple[Any, T]]:
+        with self._lock:
+            return list(self._entries.items())
 
     def values(self) -> list[T]:
         with self._lock:

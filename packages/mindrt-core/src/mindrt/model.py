@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Unpack
 
 from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import OpContext
-from mindrt.actors.factory import Program
 from mindrt.caching import OnceCache
-from mindrt.compiler.pipeline import Compiler
 from mindrt.device.tensor import DeviceTensor
-from mindrt.errors import InputError, MindrtError, ModelError, OverloadedError, RunError
+from mindrt.errors import InputError, MindrtError, OverloadedError, RunError
 from mindrt.hooks.devices import DeviceStatus, list_devices
 from mindrt.hooks.observer import Observer, check_observers
-from mindrt.hooks.records import ImportContext, Source
 from mindrt.hooks.registry import Registry
+from mindrt.hooks.setup import Setup
 from mindrt.ir import printable
 from mindrt.ir.signature import Signature, TensorType
+from mindrt.loading.builds import PLAIN, Build, ModelCompiler, Variant
 from mindrt.options import OptionKeywords, Options
+from mindrt.serving.direct import DirectRuns
 from mindrt.serving.feeds import detached, overridden_by, to_device, unknown_name
+from mindrt.serving.pending import Pending
 from mindrt.serving.runner import Result, Runner, Stats
-from mindrt.serving.submission import Pending, Results, SubmittedRun
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from mindrt.hooks.records import Source
+    from mindrt.program.report import Report
+    from mindrt.program.table import Program
+
+Results: TypeAlias = dict[str, Any]
+"""Arrays or Tensors, as the run's `to_host` decides."""
 
 _MOST_VARIANTS = 4
 """Other builds of the whole graph that a Model keeps. Each holds weights of its own."""
@@ -40,11 +48,7 @@ def load(source: object, **options: Unpack[OptionKeywords]) -> Model:
     `ExportedProgram`, or whatever a plugin's front end reads. The options are the fields of `Options`.
     """
     settings = Options.from_keywords(**options)
-    compiler = Compiler(Registry(settings.plugins), settings)
-    for front_end in compiler.registry.front_ends:
-        if opened := front_end.open(source, settings):
-            return Model(opened, settings, compiler)
-    raise ModelError(f"cannot load a {type(source).__name__}. Pass a path, bytes, a ModelProto or an ExportedProgram.")
+    return Model(None, settings, ModelCompiler.of(Setup(settings), source))
 
 
 def devices() -> list[DeviceStatus]:
@@ -52,34 +56,43 @@ def devices() -> list[DeviceStatus]:
     return list_devices(Registry())
 
 
-class _Variant(NamedTuple):
-    """Why a run may need another build of the graph than the one made at load."""
+class _Served:
+    """A build, and the actors and the short way for each list of outputs that runs have asked of it."""
 
-    overridden: frozenset[str] = frozenset()
-    unfused: bool = False
+    def __init__(self, build: Build, compiler: ModelCompiler, runner: Runner) -> None:
+        self.build = build
+        self.successor = OnceCache[_Served](1)
+        """For a build from a folder, the one that was compiled when it lacked an any-type variant."""
+        self._compiler = compiler
+        self._runner = runner
+        self._all_outputs = tuple(build.signature.outputs)
+        self._subsets = OnceCache[tuple[ActorSet, DirectRuns | None]](_MOST_OUTPUT_LISTS)
+        self.direct = runner.direct_runs(build.actors, list(build.signature.inputs), self._all_outputs)
+
+    def actors_for(self, outputs: tuple[str, ...], context: OpContext) -> ActorSet:
+        if outputs == self._all_outputs:
+            return self.build.actors
+        return self._subsets.get(outputs, partial(self._select, outputs), context.check)[0]
+
+    def direct_for(self, outputs: object) -> DirectRuns | None:
+        """Only for a list of names that a run has had."""
+        if not isinstance(outputs, list | tuple) or {*map(type, outputs)} != {str}:
+            return None
+        names = tuple(outputs)
+        if names == self._all_outputs:
+            return self.direct
+        known = self._subsets.peek(names)
+        return known and known[1]
+
+    def _select(self, outputs: tuple[str, ...]) -> tuple[ActorSet, DirectRuns | None]:
+        actors = self._compiler.select_outputs(self.build, outputs)
+        return actors, self._runner.direct_runs(actors, list(self.build.signature.inputs), outputs)
 
 
-_PLAIN = _Variant()
-
-
-@dataclass(frozen=True)
-class _Build:
-    signature: Signature
-    program: Program
-    actors: ActorSet
-    compiler: Compiler
-    subsets: OnceCache[ActorSet]
-
-    def actors_for(self, outputs: Sequence[str]) -> ActorSet:
-        positions = {name: position for position, name in enumerate(self.signature.outputs)}
-        return self.compiler.schedule(self.program, [positions[name] for name in outputs])
-
-
-@dataclass(slots=True)
-class _Request:
+class _Request(NamedTuple):
     """A run's arguments, checked."""
 
-    variant: _Variant
+    variant: Variant
     feeds: Mapping[str, object]
     outputs: tuple[str, ...]
     observers: Sequence[Observer]
@@ -89,14 +102,18 @@ class _Request:
 class Model:
     """A compiled model. It is thread-safe, picklable, usable after `fork` on the CPU, and a context manager."""
 
-    def __init__(self, source: Source, options: Options, compiler: Compiler | None = None) -> None:
-        self._source: Source | None = source
+    def __init__(self, source: Source | None, options: Options, compiler: ModelCompiler | None = None) -> None:
+        """From what a front end has opened. `load` passes a `compiler` instead, which opens that only if it must."""
+        if compiler is None:
+            assert source is not None
+            compiler = ModelCompiler(Setup(options), lambda: source)
+        self._compiler: ModelCompiler | None = compiler
         self._options = options
-        self._runner = Runner(compiler or Compiler(Registry(options.plugins), options))
+        self._runner = Runner(compiler.setup)
         self._pending = Pending(options.max_pending)
-        self._variants = OnceCache[_Build](_MOST_VARIANTS)
-        self._main: _Build | None = self._build(_PLAIN)
-        self._signature = self._main.signature
+        self._variants = OnceCache[_Served](_MOST_VARIANTS)
+        self._main: _Served | None = _Served(compiler.first_build(), compiler, self._runner)
+        self._signature = self._main.build.signature
         self._all_outputs = tuple(self._signature.outputs)
 
     @property
@@ -111,6 +128,15 @@ class Model:
     def metadata(self) -> dict[str, str]:
         return dict(self._signature.metadata)
 
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def source(self) -> Source:
+        """The model as its front end holds it. If the program came from a folder, this reads the model's file."""
+        return self._open_compiler().source
+
     def run(
         self,
         feeds: Mapping[str, object],
@@ -121,6 +147,10 @@ class Model:
         observers: Iterable[Observer] = (),
     ) -> Results:
         """Run on this thread. The results are NumPy arrays, or with `to_host=False` Tensors on the device."""
+        if timeout is None and to_host and not observers and (main := self._main):
+            direct = main.direct if outputs is None else main.direct_for(outputs)
+            if direct and (results := direct.run(feeds)):
+                return results
         request = self._request(feeds, outputs, observers, to_host)
         return self._serve(request, self._runner.open(timeout))
 
@@ -137,12 +167,14 @@ class Model:
 
         Host feeds are copied. The timeout includes the wait in the queue, and `cancel()` also stops a run under way.
         """
-        self._built()
+        from mindrt.serving.submission import SubmittedRun
+
+        self._served()
         context = self._runner.open(timeout)
         future = SubmittedRun(context, self._pending)
         try:
             request = self._request(feeds, outputs, observers, to_host)
-            request = replace(request, feeds={name: detached(name, feed) for name, feed in feeds.items()})
+            request = request._replace(feeds={name: detached(name, feed) for name, feed in feeds.items()})
             future.enqueue(partial(self._serve, request, context))
         except BaseException as error:
             future.fail(error)
@@ -152,9 +184,14 @@ class Model:
 
     def explain(self) -> str:
         """Each kernel: its nodes, its device and layout, and why anything fell back."""
-        sides = (("input", self._signature.inputs), ("output", self._signature.outputs))
-        heading = [f"{side} {name!r}: {type}" for side, types in sides for name, type in types.items()]
-        return "\n".join(map(printable, [*heading, *self._built().actors.describe()]))
+        return str(self.report())
+
+    def report(self) -> Report:
+        """What `explain` says, as frozen dataclasses."""
+        from mindrt.program.report import Report, report_graph
+
+        build = self._served().build
+        return Report(build.signature, report_graph(build.program), build.built is None, self._open_compiler().note)
 
     def stats(self) -> Stats:
         return self._runner.stats()
@@ -167,7 +204,7 @@ class Model:
         """Cancel the submitted runs, and let go of the weights. A `run` under way on another thread finishes."""
         if self._main is None:
             return
-        self._main = self._source = None
+        self._main = self._compiler = None
         self._pending.cancel_all()
         self._variants = OnceCache(_MOST_VARIANTS)
         # Graphs and actors are full of cycles, so their weights would otherwise stay for an unknown time.
@@ -181,61 +218,74 @@ class Model:
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        self._built()
-        return _unpickle, (self._source, vars(self._options))
+        """A pickle holds the model itself, and so names no folder."""
+        options = {name: setting for name, setting in vars(self._options).items() if name != "cache"}
+        return _unpickle, (self.source, options)
 
     def __repr__(self) -> str:
         return printable(f"<Model on {self._options.device}: {self.inputs} -> {self.outputs}>")
 
     def _run_in_order(self, feeds: Sequence[object], *, to_host: bool = True) -> list[Result]:
         """`run` without names, for callers that have hundreds of inputs and know their order."""
-        build, context = self._built(), self._runner.open()
-        return self._runner.run(context, lambda: (build.actors, self._upload(build, feeds)), (), to_host)
+        build = self._served().build
+        context = self._runner.open()
+        return self._runner.run(context, lambda _: (build.actors, self._upload(build, feeds)), (), to_host)
 
-    def _built(self) -> _Build:
+    def _served(self) -> _Served:
         if self._main is None:
             raise RunError(_CLOSED)
         return self._main
 
+    def _open_compiler(self) -> ModelCompiler:
+        if self._compiler is None:
+            raise RunError(_CLOSED)
+        return self._compiler
+
     def _request(
         self, feeds: Mapping[str, object], outputs: Sequence[str] | None, observers: Iterable[Observer], to_host: bool
     ) -> _Request:
-        signature, variant = self._signature, _PLAIN
+        signature = self._signature
+        variant = PLAIN
         if type(feeds) is not dict or feeds.keys() != signature.inputs.keys():
-            variant = _Variant(overridden_by(feeds, signature))
+            variant = Variant(overridden_by(feeds, signature))
         if watching := check_observers(observers):
             variant = variant._replace(unfused=self._runner.must_unfuse(watching))
         names = self._all_outputs if outputs is None else _check_outputs(outputs, signature)
         return _Request(variant, feeds, names, watching, to_host)
 
     def _serve(self, request: _Request, context: OpContext) -> dict[str, Result]:
-        def start() -> tuple[ActorSet, list[DeviceTensor]]:
-            build = self._built()
-            if request.variant != _PLAIN:
-                build = self._variants.get(request.variant, partial(self._build, request.variant), context.check)
-            actors = build.actors
-            if request.outputs != self._all_outputs:
-                actors = build.subsets.get(request.outputs, partial(build.actors_for, request.outputs), context.check)
-            return actors, self._upload(build, [request.feeds[name] for name in build.signature.inputs])
+        compiler = self._open_compiler()
+        main = self._served()
+
+        def start(must_compile: bool) -> tuple[ActorSet, list[DeviceTensor]]:
+            nonlocal main
+            if must_compile:
+                main = main.successor.get(None, partial(self._replace, main), context.check)
+            served = main
+            if request.variant != PLAIN:
+                served = self._variants.get(request.variant, partial(self._compile, request.variant), context.check)
+            feeds = [request.feeds[name] for name in served.build.signature.inputs]
+            return served.actors_for(request.outputs, context), self._upload(served.build, feeds)
 
         results = self._runner.run(context, start, request.observers, request.to_host)
+        compiler.keep(main.build)
         return dict(zip(request.outputs, results, strict=True))
 
-    def _upload(self, build: _Build, feeds: Sequence[object]) -> list[DeviceTensor]:
+    def _upload(self, build: Build, feeds: Sequence[object]) -> list[DeviceTensor]:
+        setup = self._runner.setup
         inputs = zip(build.signature.inputs.items(), feeds, build.program.input_devices, strict=True)
-        return [to_device(name, feed, type, device, build.compiler.device) for (name, type), feed, device in inputs]
+        return [to_device(name, feed, type, setup.devices[to], setup.device) for (name, type), feed, to in inputs]
 
-    def _build(self, variant: _Variant) -> _Build:
-        compiler = self._runner.compiler_for(variant.unfused)
-        context = ImportContext(compiler.options, compiler.folder, compiler.registry.operators, variant.overridden)
-        if self._source is None:
-            raise RunError(_CLOSED)
-        try:
-            graph, signature = self._source.build(context)
-            program = compiler.compile(graph, consume=True, outermost=True)
-            return _Build(signature, program, compiler.schedule(program), compiler, OnceCache(_MOST_OUTPUT_LISTS))
-        except RecursionError:
-            raise ModelError("the model's graphs or size expressions are nested too deeply to compile.") from None
+    def _compile(self, variant: Variant, like: Program | None = None) -> _Served:
+        compiler = self._open_compiler()
+        return _Served(compiler.compile(variant, like), compiler, self._runner)
+
+    def _replace(self, saved: _Served) -> _Served:
+        """A saved template has lost its graph, so one more variant takes a compilation of the whole."""
+        compiled = self._compile(PLAIN, saved.build.program)
+        if self._main is saved:
+            self._main = compiled
+        return compiled
 
 
 def _unpickle(source: Source, options: OptionKeywords) -> Model:

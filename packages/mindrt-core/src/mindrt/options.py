@@ -1,11 +1,14 @@
 """The options of a Model, checked once and then frozen."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Literal, TypedDict, Unpack, get_args
 
 from mindrt.errors import InputError
+
+CACHE_VARIABLE = "MINDRT_MODEL_CACHE"
 
 Precision = Literal["float16", "bfloat16", "int8"]
 Strategy = Literal["merged", "per-kernel"]
@@ -25,6 +28,7 @@ class OptionKeywords(TypedDict, total=False):
     trusted: bool
     device_options: Mapping[str, object]
     plugins: Sequence[object]
+    cache: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,8 @@ class Options:
     """Whether to open files that can hold pickles."""
     device_options: Mapping[str, object] = field(default_factory=dict)
     plugins: Sequence[object] = ()
+    cache: str | os.PathLike[str] | None = None
+    """For `load`: a folder in which to keep the compiled program, and from which to start. It holds machine code."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -68,8 +74,15 @@ class Options:
             raise InputError(f"device_options must be a dict, not {self.device_options!r}.")
         if not isinstance(self.plugins or (), Iterable):
             raise InputError(f"plugins must be a list of objects with hooks, not {self.plugins!r}.")
+        if self.cache is not None and not (isinstance(self.cache, str | os.PathLike) and _is_path(self.cache)):
+            raise InputError(f"cache must be the path of a folder, not {self.cache!r}.")
         object.__setattr__(self, "device_options", dict(self.device_options or {}))
         object.__setattr__(self, "plugins", tuple(self.plugins or ()))
+
+    @property
+    def cache_folder(self) -> str | os.PathLike[str] | None:
+        """`cache`, or else the folder that the environment names."""
+        return self.cache or os.environ.get(CACHE_VARIABLE) or None
 
     @classmethod
     def from_keywords(cls, **keywords: Unpack[OptionKeywords]) -> "Options":
@@ -78,3 +91,7 @@ class Options:
             if name not in known:
                 raise InputError(f"there is no option {name!r}. The options are {', '.join(known)}.")
         return cls(**keywords)
+
+
+def _is_path(path: str | os.PathLike[str]) -> bool:
+    return bool(name := os.fsdecode(path)) and "\0" not in name

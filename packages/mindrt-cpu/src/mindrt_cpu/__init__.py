@@ -1,25 +1,21 @@
 """mindrt's CPU backend. This is its entry point, which imports the kernels only when the device is opened."""
 
-from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, Pass, hookimpl
-from mindrt_cpu.group_norm import normalise_groups_by_channel
+from __future__ import annotations
+
+from mindrt import backend
+from mindrt.backend import DeviceContext, DeviceFactory, InputError, Options, hookimpl
 
 INTERFACE_VERSION = 1
 _SWITCHES = ("native", "winograd")
 
 
 def _open(options: Options) -> DeviceContext:
-    from mindrt_cpu.availability import can_generate_code, wants_native
+    from mindrt_cpu.cpu_device import CpuDevice
 
     for name in _SWITCHES:
         if (setting := options.device_options.get(name, True)) not in (True, False):
             raise InputError(f"the device option {name!r} must be True or False, not {setting!r}.")
-    if wants_native(options) and can_generate_code():
-        from mindrt_cpu.native.device import NativeDevice
-
-        return NativeDevice(options)
-    from mindrt_cpu.device import NumpyDevice
-
-    return NumpyDevice(options)
+    return CpuDevice(options)
 
 
 @hookimpl
@@ -29,6 +25,8 @@ def mindrt_devices() -> list[DeviceFactory]:
 
 
 @hookimpl
-def mindrt_passes_before_selection() -> list[Pass]:
+def mindrt_passes_before_selection() -> list[backend.Pass]:
     """After normalisations have been recognised, and before the last simplification."""
-    return [Pass("normalise groups by channel", normalise_groups_by_channel, priority=25)]
+    from mindrt_cpu.group_norm import normalise_groups_by_channel
+
+    return [backend.Pass("normalise groups by channel", normalise_groups_by_channel, priority=25)]

@@ -9,7 +9,6 @@ from mindrt.backend import (
     Declined,
     DeviceContext,
     DType,
-    FunctionKernel,
     Kernel,
     Layout,
     Narrowing,
@@ -18,13 +17,13 @@ from mindrt.backend import (
     ValueType,
     dtypes,
 )
-from mindrt.backend import operators as op
 from mindrt_cpu.buffers import Recycler
-from mindrt_cpu.numpy_kernels import NUMPY_KERNELS
 
 
 class NumpyDevice(DeviceContext):
     """The complete, readable base of the backend."""
+
+    direct = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -60,5 +59,7 @@ class NumpyDevice(DeviceContext):
         return super().narrowing(node, dtype)
 
     def plain_kernel(self, node: Node) -> Kernel | Declined:
-        # NumPy reads any strides, so for its kernels one layout is as good as another.
-        return FunctionKernel(node, np.array) if node.operator is op.relayout else NUMPY_KERNELS.kernel(node)
+        # A saved program that is all machine code never imports these, nor the operators that they are for.
+        from mindrt_cpu.numpy_kernels import kernel_for
+
+        return kernel_for(node)

@@ -1,36 +1,39 @@
-"""Pattern recognition and kernel fusion for mindrt. Models give the same results without it, only more slowly."""
+"""Pattern recognition and kernel fusion for mindrt. Models give the same results without it, only more slowly.
 
-from collections.abc import Callable
+This is the entry point. It imports the passes only when a model is compiled.
+"""
 
-from mindrt.backend import Graph, Pass, PassContext, hookimpl
-from mindrt_graphkernel.callback import Callback, CallbackImpl, CallbackImplWithInferShape
-from mindrt_graphkernel.fusion import fuse
-from mindrt_graphkernel.rewrites import FIRST_RULES, SECOND_RULES, merge_sibling_products, multiply_bytes
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mindrt.backend import hookimpl
+
+if TYPE_CHECKING:
+    from mindrt.backend import Pass
+    from mindrt_graphkernel.callback import Callback, CallbackImpl, CallbackImplWithInferShape
 
 __all__ = ["Callback", "CallbackImpl", "CallbackImplWithInferShape"]
 
 INTERFACE_VERSION = 1
 
 
-def _as_pass(name: str, run: Callable[[Graph, Callback], Graph], callback: type[Callback], priority: int) -> Pass:
-    def unless_switched_off(graph: Graph, context: PassContext) -> Graph:
-        return run(graph, callback(context)) if context.options.fuse else graph
-
-    return Pass(name, unless_switched_off, priority)
-
-
 @hookimpl
 def mindrt_passes_before_selection() -> list[Pass]:
-    """Passes of the default priority, 0, see recognised operators, and have their own nodes fused."""
-    return [
-        _as_pass("multiply bytes", multiply_bytes, CallbackImplWithInferShape, 40),
-        _as_pass("recognise composites", FIRST_RULES.apply, CallbackImplWithInferShape, 30),
-        _as_pass("recognise attention and fold weights", SECOND_RULES.apply, CallbackImplWithInferShape, 20),
-        _as_pass("merge sibling products", merge_sibling_products, CallbackImplWithInferShape, 10),
-        _as_pass("fuse whole graphs", fuse, CallbackImplWithInferShape, -100),
-    ]
+    from mindrt_graphkernel.passes import before_selection
+
+    return before_selection()
 
 
 @hookimpl
 def mindrt_passes_after_selection() -> list[Pass]:
-    return [_as_pass("fuse into loops", fuse, CallbackImpl, -100)]
+    from mindrt_graphkernel.passes import after_selection
+
+    return after_selection()
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("mindrt_graphkernel.callback"), name)

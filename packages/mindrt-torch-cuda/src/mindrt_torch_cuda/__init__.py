@@ -1,6 +1,9 @@
 """mindrt's CUDA backend. This is its entry point, which imports Torch only when a device is opened."""
 
-from mindrt.backend import DeviceContext, DeviceFactory, Graph, Options, Pass, PassContext, hookimpl
+from __future__ import annotations
+
+from mindrt import backend
+from mindrt.backend import DeviceContext, DeviceFactory, Graph, Options, hookimpl
 
 INTERFACE_VERSION = 1
 _LAST = -1000
@@ -18,7 +21,7 @@ def _open_host(options: Options) -> DeviceContext:
     return open_host(options)
 
 
-def _compile_ahead(graph: Graph, context: PassContext) -> Graph:
+def _compile_ahead(graph: Graph, context: backend.PassContext) -> Graph:
     """Core prepares kernels one at a time. Started here, Triton's compilations run side by side."""
     if start := getattr(context.device, "start_triton", None):
         start(graph)
@@ -35,5 +38,5 @@ def mindrt_devices() -> list[DeviceFactory]:
 
 
 @hookimpl
-def mindrt_passes_after_selection() -> list[Pass]:
-    return [Pass("start compiling Triton kernels", _compile_ahead, _LAST)]
+def mindrt_passes_after_selection() -> list[backend.Pass]:
+    return [backend.Pass("start compiling Triton kernels", _compile_ahead, _LAST)]

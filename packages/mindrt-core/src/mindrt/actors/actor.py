@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from mindrt.actors.context import Frame, Inbox, Slots
 from mindrt.actors.messages import ControlArrow, DataArrow, OpData
-from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import RunError
-from mindrt.ir import Symbol, Value
 
 
 class OpActor:
@@ -19,7 +18,8 @@ class OpActor:
     returns_outputs = False
     """Whether `run` always does, so that it can be called as a function."""
 
-    def __init__(self, name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """A plugin's actor names its inputs and outputs by the values of its `Part`, and a built-in one by slots."""
         self.name = name
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
@@ -86,19 +86,8 @@ class OpActor:
         self.run_op_data((), frame, controls=1)
 
     def describe(self) -> list[str]:
-        """Lines for `explain()`."""
+        """What `explain()` says of a plugin's actor."""
         return [f"{type(self).__name__}: {self.name}"]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
-
-
-def bind_sizes(
-    frame: Frame, symbols: Sequence[Symbol], values: Sequence[Value], tensors: Sequence[DeviceTensor]
-) -> None:
-    """Bind the `symbols` that are sizes of `values` from the tensors that a launch or a body has produced."""
-    for value, tensor in zip(values, tensors, strict=True):
-        if value.known_type:
-            for size, actual in zip(value.shape, tensor.shape, strict=True):
-                if isinstance(size, Symbol) and size in symbols:
-                    frame.bindings[size] = actual

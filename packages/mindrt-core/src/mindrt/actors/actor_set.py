@@ -11,12 +11,14 @@ from mindrt.actors.boundary import EntryActor, ExitActor
 from mindrt.actors.context import Frame, OpContext, Slots
 from mindrt.device.blame import raise_blamed
 from mindrt.ir import Symbol
+from mindrt.program.table import Program
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ActorSet:
     """Any number of runs may be inside it at once."""
 
+    program: Program
     entry: EntryActor
     actors: Sequence[OpActor]
     """In an order in which they can fire. The last is `exit`."""
@@ -55,14 +57,13 @@ class ActorSet:
         return slots[self.exit]
 
     def describe(self) -> list[str]:
-        return [line for actor in self.actors for line in actor.describe()]
+        """Lines for `explain()`, with which a plugin's actor can describe a body."""
+        from mindrt.program.report import report_graph
+
+        return report_graph(self.program).lines()
 
     def __repr__(self) -> str:
         return "\n".join(
             f"{actor!r} -> {[*actor.data_arrows]}, before {[arrow.destination for arrow in actor.control_arrows]}"
             for actor in (self.entry, *self.actors)
         )
-
-
-def indented(title: str, actors: ActorSet) -> list[str]:
-    return [title, *("    " + line for line in actors.describe())]

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
-from mindrt.device.control import RunControl
-from mindrt.device.memory import Lease, MemoryPool
-from mindrt.device.step import Step
+from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
 from mindrt.ir import Array, Origin, Symbol
+from mindrt.program.launching import Launcher
+from mindrt.program.route import Counters, RunResources
 
 if TYPE_CHECKING:
     from mindrt.actors.actor import OpActor
@@ -24,16 +24,6 @@ Slots: TypeAlias = list[Any]
 """An actor's inputs. Which are tensors and which a plan is the actor's own business."""
 
 _sequence_numbers = itertools.count()
-
-
-@dataclass(slots=True, eq=False)
-class Counters:
-    """Running totals over all of a Model's runs."""
-
-    graph_builds: int = 0
-    launches: int = 0
-    plan_lookups: int = 0
-    plans_made: int = 0
 
 
 @dataclass(slots=True)
@@ -91,12 +81,12 @@ class Frame:
         """None for an actor whose messages have all come."""
 
 
-class OpContext(RunControl):
+class OpContext(RunResources):
     """One run: its messages, its memory and its results."""
 
     __slots__ = (
-        "active", "callbacks", "counters", "devices", "error", "fired", "lease", "lock", "promises", "ready",
-        "ready_to_infer", "sequence", "succeeded", "wake",
+        "active", "callbacks", "cancelled", "devices", "error", "fired", "lock", "promises", "ready", "ready_to_infer",
+        "sequence", "succeeded", "wake",
     )  # fmt: skip
 
     def __init__(
@@ -107,10 +97,9 @@ class OpContext(RunControl):
         threads: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__(threads, timeout)
+        super().__init__(pool, counters, threads, timeout)
         self.sequence = next(_sequence_numbers)
-        self.lease = Lease(pool)
-        self.counters = counters
+        self.cancelled = False
         self.devices = devices
         self.promises: list[Promise] = []
         self.succeeded = False
@@ -139,15 +128,28 @@ class OpContext(RunControl):
                 for promise in self.promises:
                     promise.tensor, promise.error = None, error
 
+    def cancel(self) -> None:
+        """Launch nothing further, for good. Any thread may call it."""
+        self.cancelled = True
+        self.stopped = True
+
+    def restart(self) -> None:
+        """Forget a failure that has been wound up, so that the run can go through other actors from their start."""
+        self.error = None
+        self.stopped = False
+        if self.cancelled:
+            self.stopped = True
+
     def read(self, tensor: DeviceTensor) -> Array:
         """A tensor's elements on the host, once its device has produced them. Do not write to them."""
         tensor.device.synchronize(self)
         return tensor.download()
 
-    def observe(self, step: Step, inputs: list[DeviceTensor], launch: Callable[[], Slots]) -> Slots:
+    def observe(self, step: Launcher, inputs: list[DeviceTensor], launch: Callable[[], Slots]) -> Slots:
         """Launch between the callbacks."""
         visible = [tensor for index, tensor in enumerate(inputs) if index not in step.kernel.absorbed]
-        event = KernelEvent(self, step.kernel.name, step.origins or (Origin(step.place),), step.device.name, visible)
+        origins = step.info.origins or (Origin(step.info.place),)
+        event = KernelEvent(self, step.kernel.name, origins, step.device.name, visible)
         try:
             for callbacks in self.callbacks:
                 callbacks.before(event)
@@ -155,5 +157,5 @@ class OpContext(RunControl):
             for callbacks in reversed(self.callbacks):
                 callbacks.after(event)
         except Exception as error:
-            raise_blamed(error, step.place, "a kernel callback")
+            raise_blamed(error, step.info.place, "a kernel callback")
         return outputs

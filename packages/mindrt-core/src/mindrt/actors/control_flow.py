@@ -7,17 +7,21 @@ from itertools import chain
 
 import numpy as np
 
-from mindrt.actors.actor import bind_sizes
-from mindrt.actors.actor_set import ActorSet, indented
+from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import Frame, Slots
-from mindrt.actors.host import NodeActor
-from mindrt.device.context import DeviceContext
+from mindrt.actors.device_loop import DeviceLoop
+from mindrt.actors.host import RowActor
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError
-from mindrt.ir import Array, Graph, Node, Sizes, Value, dims, dtypes
+from mindrt.ir import Array, Sizes, ValueType, dims, dtypes
+from mindrt.program.route import bind_sizes
+from mindrt.program.rows import Branch, OpRuntimeInfo, Repeat
+from mindrt.program.table import Program
+
+Link = Callable[[Program], ActorSet]
 
 
-class _ControlActor(NodeActor):
+class _ControlActor(RowActor):
     def _scalar(self, frame: Frame, tensor: DeviceTensor, what: str) -> int:
         array = frame.context.read(tensor)
         if array.size != 1:
@@ -25,8 +29,8 @@ class _ControlActor(NodeActor):
         return int(array.item())
 
     def _with_sizes_bound(self, frame: Frame, outputs: Slots) -> Slots:
-        if self.node.defines:
-            bind_sizes(frame, self.node.defines, self.outputs, outputs)
+        if self.defines:
+            bind_sizes(frame.bindings, self.defines, self.output_types, outputs)
         return outputs
 
     def _finish(self, frame: Frame, outputs: Slots) -> None:
@@ -36,11 +40,11 @@ class _ControlActor(NodeActor):
 class BranchActor(_ControlActor):
     """Runs one of two bodies. The other launches nothing."""
 
-    def __init__(self, node: Node, device: DeviceContext, compile: Callable[[Graph], ActorSet]) -> None:
-        super().__init__(node, device)
-        self._if_true = compile(node.attribute("if_true", Graph))
-        self._if_false = compile(node.attribute("if_false", Graph))
-        self._equals = node.attributes["equals"]
+    def __init__(self, program: Program, row: OpRuntimeInfo, branch: Branch, link: Link) -> None:
+        super().__init__(program, row)
+        self._if_true = link(branch.if_true)
+        self._if_false = link(branch.if_false)
+        self._equals = branch.equals
         self._boundary = 1 + len(self._if_true.entry.outputs)
         self.returns_outputs = self._if_true.is_callable and self._if_false.is_callable
 
@@ -55,9 +59,6 @@ class BranchActor(_ControlActor):
             return self._with_sizes_bound(frame, body.call(frame.context, frame.bindings, operands))
         body.start(frame.context, frame.bindings, operands, partial(self._finish, frame))
         return None
-
-    def describe(self) -> list[str]:
-        return [*indented(f"if, for {self.name}:", self._if_true), *indented("else:", self._if_false)]
 
 
 @dataclass(slots=True)
@@ -76,21 +77,32 @@ class _Progress:
 class LoopActor(_ControlActor):
     """Runs a body trip after trip, each in a new frame, so that only what the body emits adds up.
 
+    A body that is one launch is left to the device, if that can run the trips by itself.
+
     The *state* between two trips is the condition, the carried values, and what the last trip emitted.
     """
 
-    def __init__(self, node: Node, device: DeviceContext, compile: Callable[[Graph], ActorSet]) -> None:
-        super().__init__(node, device)
-        self._graph = node.attribute("body", Graph)
-        self._body = compile(self._graph)
-        self._carried = node.attribute("carried", int)
-        self._true = DeviceTensor.upload(np.array(True), device)
+    def __init__(self, program: Program, row: OpRuntimeInfo, repeat: Repeat, link: Link) -> None:
+        super().__init__(program, row)
+        self._body = link(repeat.body)
+        self._carried = repeat.carried
+        self._emitted_types = repeat.body.types_of(repeat.body.outputs[1 + repeat.carried :])
+        self._device_loop = DeviceLoop.of(self._body, repeat.carried)
+        self._true = DeviceTensor.upload(np.array(True), self.device)
         self._zero = self._upload_number(0)
         arrows = chain.from_iterable(self._body.entry.data_arrows.values())
         self._reads_number = any(arrow.output == 0 for arrow in arrows)
 
     def run(self, frame: Frame, inputs: Slots) -> None:
-        limit, boundary = self._scalar(frame, inputs[0], "the trip count"), 2 + self._carried
+        limit = self._scalar(frame, inputs[0], "the trip count")
+        has_trips = limit > 0 and self._scalar(frame, inputs[1], "the condition")
+        if self._device_loop and has_trips and not frame.context.callbacks:
+            results = self._device_loop.run(frame, [self._zero, self._true, *inputs[2:]], limit)
+            if results is not None:
+                inputs.clear()
+                self._finish(frame, results)
+                return
+        boundary = 2 + self._carried
         progress = _Progress(frame, limit, inputs[boundary:], [[] for _ in self.outputs[self._carried :]])
         state = inputs[1:boundary]
         inputs.clear()
@@ -125,13 +137,13 @@ class LoopActor(_ControlActor):
         return DeviceTensor.upload(np.array(number, np.int64), self.device)
 
     def _results(self, progress: _Progress, state: Slots) -> Slots:
-        emitted = zip(self._graph.outputs[1 + self._carried :], progress.emitted, strict=True)
-        return [*state[1 : 1 + self._carried], *(self._stack(progress.frame, value, kept) for value, kept in emitted)]
+        emitted = zip(self._emitted_types, progress.emitted, strict=True)
+        return [*state[1 : 1 + self._carried], *(self._stack(progress.frame, type, kept) for type, kept in emitted)]
 
-    def _stack(self, frame: Frame, value: Value, arrays: list[Array]) -> DeviceTensor:
+    def _stack(self, frame: Frame, type: ValueType | None, arrays: list[Array]) -> DeviceTensor:
         if not arrays:
-            dtype = value.dtype if value.known_type else dtypes.FLOAT32
-            stacked = np.empty((0, *self._shape_without_trips(frame, value)), dtype)
+            dtype = type.dtype if type else dtypes.FLOAT32
+            stacked = np.empty((0, *self._shape_without_trips(frame, type)), dtype)
         elif len({(array.dtype, array.shape) for array in arrays}) == 1:
             stacked = np.stack(arrays)
         else:
@@ -142,11 +154,8 @@ class LoopActor(_ControlActor):
         return tensor
 
     @staticmethod
-    def _shape_without_trips(frame: Frame, value: Value) -> list[int]:
+    def _shape_without_trips(frame: Frame, type: ValueType | None) -> list[int]:
         """The shape that a trip would have emitted, with 0 for a size that only a trip could tell."""
         sizes = Sizes(frame.bindings)
-        shape = value.shape if value.known_type else ()
+        shape = type.shape if type else ()
         return [max(sizes[size], 0) if dims.symbols_of([size]) <= frame.bindings.keys() else 0 for size in shape]
-
-    def describe(self) -> list[str]:
-        return indented(f"loop, for {self.name}:", self._body)

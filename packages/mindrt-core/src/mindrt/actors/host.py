@@ -1,32 +1,29 @@
 """The actors that take tensors off their device: to copy them, to read sizes from them, or to call Python."""
 
-from collections.abc import Callable
-from typing import cast
-
 import numpy as np
 
-from mindrt.actors.actor import OpActor, bind_sizes
+from mindrt.actors.actor import OpActor
 from mindrt.actors.context import Frame, Slots
-from mindrt.device.context import DeviceContext
 from mindrt.device.foreign import as_array
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, RunError
-from mindrt.ir import Array, Node, Sizes, ValueType
+from mindrt.ir import Array, Sizes
+from mindrt.program.route import bind_sizes
+from mindrt.program.rows import CallPython, OpRuntimeInfo
+from mindrt.program.table import Program
 
 
-class NodeActor(OpActor):
-    """An actor for one structural node, whose outputs lie on `device`."""
+class RowActor(OpActor):
+    """An actor for one structural row, whose outputs lie on `device`."""
 
-    def __init__(self, node: Node, device: DeviceContext) -> None:
-        super().__init__(node.place, node.inputs, node.outputs)
-        self.node = node
-        self.device = device
-
-    def describe(self) -> list[str]:
-        return [f"{self.node.operator.name} for {self.name}"]
+    def __init__(self, program: Program, row: OpRuntimeInfo) -> None:
+        super().__init__(row.place, row.inputs, row.outputs)
+        self.device = program.devices[row.device]
+        self.defines = row.defines
+        self.output_types = program.types_of(row.outputs)
 
 
-class CopyActor(NodeActor):
+class CopyActor(RowActor):
     """Moves a tensor to another device, through the host. It arrives in the default layout."""
 
     def run(self, frame: Frame, inputs: Slots) -> Slots:
@@ -37,44 +34,46 @@ class CopyActor(NodeActor):
         moved.owner = source.owner
         return [moved]
 
-    def describe(self) -> list[str]:
-        return [f"copy from {self.node.attributes['source']} to {self.device.name}"]
 
-
-class ReadSizesActor(NodeActor):
+class ReadSizesActor(RowActor):
     """Binds symbols to the elements of a small tensor: the one place where inference waits for a value."""
 
     infers = True
 
     def run(self, frame: Frame, inputs: Slots) -> Slots:
-        symbols = self.node.attribute("symbols", tuple)
-        frame.bindings.update(zip(symbols, map(int, frame.context.read(inputs[0]).flat), strict=True))
+        frame.bindings.update(zip(self.defines, map(int, frame.context.read(inputs[0]).flat), strict=True))
         return []
 
 
-class ReadShapeActor(NodeActor):
+class ReadShapeActor(RowActor):
     """Binds symbols to the shape of a tensor, and passes the tensor on."""
 
     infers = True
 
     def run(self, frame: Frame, inputs: Slots) -> Slots:
-        bind_sizes(frame, self.node.defines, self.outputs, inputs)
+        bind_sizes(frame.bindings, self.defines, self.output_types, inputs)
         return inputs.copy()
 
 
-class PythonCallActor(NodeActor):
+class PythonCallActor(RowActor):
     """Calls the user's function with arrays of its own, and takes copies of what it returns."""
+
+    def __init__(self, program: Program, row: OpRuntimeInfo, call: CallPython) -> None:
+        super().__init__(program, row)
+        self._function = program.functions[call.function]
+        self._on_device = call.on_device
 
     @property
     def activity(self) -> str:
         return "the function"
 
     def run(self, frame: Frame, inputs: Slots) -> Slots:
-        function = cast("Callable[..., object]", self.node.attributes["function"])
-        context, device, on_device = frame.context, self.device, self.node.attributes["on_device"]
+        context = frame.context
+        device = self.device
+        on_device = self._on_device
         if on_device:
             device.synchronize(context)
-        returned = function(*[tensor.array if on_device else np.array(context.read(tensor)) for tensor in inputs])
+        returned = self._function(*[tensor.array if on_device else np.array(context.read(tensor)) for tensor in inputs])
         if not self.outputs:
             return []
         # A list may as well be the elements of one result.
@@ -97,12 +96,11 @@ class PythonCallActor(NodeActor):
             raise RunError(f"{self.name}: what the function returned is not a tensor: {error}") from error.__cause__
 
     def _require_declared_types(self, frame: Frame, tensors: list[DeviceTensor]) -> None:
-        for value, tensor in zip(self.outputs, tensors, strict=True):
-            if value.known_type is None:
+        for expected, tensor in zip(self.output_types, tensors, strict=True):
+            if expected is None:
                 continue
-            expected: ValueType = value.type
-            if len(tensor.shape) == value.rank:
-                bind_sizes(frame, self.node.defines, [value], [tensor])
+            if len(tensor.shape) == len(expected.shape):
+                bind_sizes(frame.bindings, self.defines, [expected], [tensor])
                 expected = expected.resolve(Sizes(frame.bindings))
             if tensor.type != expected:
                 raise RunError(f"{self.name}: the function returned {tensor.type}, not {expected}.")

@@ -47,7 +47,7 @@ def bench(job: Job, inputs: Inputs, seconds: float, compare: bool, as_json: bool
     model = job.load()
     peer = _onnxruntime(job) if compare and find_spec("onnxruntime") else None
     rows = []
-    for sizes, feeds in inputs.each(model._signature):
+    for sizes, feeds in inputs.each(model.report().signature):
         label = " ".join(f"{name}={size}" for name, size in sizes.items())
         with working(f"Timing {label}", animated=False):
             model.run(feeds)

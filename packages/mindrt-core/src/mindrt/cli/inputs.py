@@ -45,6 +45,10 @@ class Inputs:
     shapes: Sizes
     seed: int | None
 
+    @property
+    def are_given(self) -> bool:
+        return bool(self.given or self.dims or self.shapes) or self.seed is not None
+
     def one(self, signature: Signature) -> Feeds:
         if any(len(sizes) > 1 for sizes in self.dims.values()):
             raise click.UsageError("only `mindrt bench` takes several sizes for one --dim.")

@@ -25,10 +25,10 @@ class Job:
             return mindrt.load(self.source, **self.options | changes)
 
 
-def takes_job(command: Command) -> Command:
-    """Gives a command the parameter `job`."""
+def takes_job(command: Command, *, optional: bool = False) -> Command:
+    """Gives a command the parameter `job`. The source of an `optional` one may be empty."""
 
-    @click.argument("source", metavar="MODEL")
+    @click.argument("source", metavar="[MODEL]" if optional else "MODEL", required=not optional)
     @click.option("--device", default="cpu", show_default=True, help="One of those that `mindrt devices` lists.")
     @click.option("--threads", type=click.IntRange(min=1), help="The most threads that a run uses.")
     @click.option("--precision", type=click.Choice(get_args(Precision)), help="Compute float32 products in this.")
@@ -36,10 +36,16 @@ def takes_job(command: Command) -> Command:
     @click.option("--fuse/--no-fuse", default=True, help="Whether to fuse nodes into larger kernels.")
     @click.option("--fallback/--no-fallback", default=True, help="Whether declined nodes may run on the host.")
     @click.option("--trusted", is_flag=True, help="Open model files that can hold pickles, such as .pt2.")
+    @click.option(
+        "--cache",
+        type=click.Path(file_okay=False, readable=False),
+        metavar="FOLDER",
+        help="Keep the compiled program there, and start from it. It holds machine code, so it must be trusted.",
+    )
     @functools.wraps(command)
-    def with_job(source: str, **values: object) -> None:
+    def with_job(source: str | None, **values: object) -> None:
         options = {name: values.pop(name) for name in OptionKeywords.__optional_keys__ & values.keys()}
-        command(job=Job(source, cast("OptionKeywords", options)), **values)
+        command(job=Job(source or "", cast("OptionKeywords", options)), **values)
 
     return with_job
 

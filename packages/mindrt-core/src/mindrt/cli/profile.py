@@ -30,7 +30,7 @@ def profile(job: Job, inputs: Inputs, runs: int, top: int, trace: Path | None, a
     Kernels are launched one by one for this, so their total is more than `mindrt bench` reports.
     """
     model = job.load()
-    feeds, profiler = inputs.one(model._signature), Profiler()
+    feeds, profiler = inputs.one(model.report().signature), Profiler()
     with working("Profiling", animated=False):
         model.run(feeds, observers=[Profiler()])
         for _ in range(runs):

@@ -37,7 +37,7 @@ def run(
     if output and output.suffix != ".npz":
         raise click.BadParameter("its name must end in .npz. For JSON, redirect --json.", param_hint="--output")
     model = job.load()
-    feeds = inputs.one(model._signature)
+    feeds = inputs.one(model.report().signature)
     with working("Running"):
         results = model.run(feeds, outputs=only or None, timeout=timeout)
     if output:

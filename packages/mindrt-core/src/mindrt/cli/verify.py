@@ -10,10 +10,13 @@ import numpy as np
 from mindrt.cli.inputs import Feeds, Inputs
 from mindrt.cli.job import Job, takes_inputs, takes_job
 from mindrt.cli.terminal import Examples, json_option, safe, show_json, show_table, working
+from mindrt.compiler.pipeline import Compiler
 from mindrt.hooks.records import ImportContext, Source
+from mindrt.hooks.setup import Setup
 from mindrt.ir import Array, Graph, Node, dtypes
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.model import Model
+from mindrt.options import Options
 
 
 @click.command(
@@ -41,7 +44,7 @@ def verify(job: Job, inputs: Inputs, against: str | None, tolerance: float | Non
     """
     subject = job.load()
     reference = job.load(device=against or job.options["device"], fuse=False, precision=None)
-    feeds = inputs.one(subject._signature)
+    feeds = inputs.one(subject.report().signature)
     with working("Running both"):
         expected = reference.run(feeds)
         differences = _differences(subject.run(feeds), expected)
@@ -49,7 +52,11 @@ def verify(job: Job, inputs: Inputs, against: str | None, tolerance: float | Non
         halves = any(array.dtype in dtypes.HALVES for array in (*feeds.values(), *expected.values()))
         tolerance = 2e-2 if halves or job.options["precision"] else 1e-4
     agrees = all(difference <= tolerance for difference in differences.values())
-    culprit = None if agrees else _first_to_differ(subject, reference, feeds, tolerance).place
+    culprit = (
+        None
+        if agrees
+        else _first_to_differ(subject.source, (subject.options, reference.options), feeds, tolerance).place
+    )
     if as_json:
         show_json({"agrees": agrees, "tolerance": tolerance, "differences": differences, "first_node": culprit})
     else:
@@ -76,22 +83,23 @@ def _difference(actual: Array, expected: Array) -> float:
     return float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / np.abs(theirs[finite]).max(initial=1))
 
 
-def _first_to_differ(subject: Model, reference: Model, feeds: Feeds, tolerance: float) -> Node:
+def _first_to_differ(source: Source, sides: tuple[Options, Options], feeds: Feeds, tolerance: float) -> Node:
     """Bisects over beginnings of the graph.
 
     To watch every value in one run would undo the fusions that are under suspicion. A cut undoes only the one that it
     goes through.
     """
-    source, compiler = subject._source, reference._built().compiler
-    assert source is not None
-    overridden = frozenset(feeds.keys() - subject.inputs.keys())
-    graph, _ = source.build(ImportContext(compiler.options, compiler.folder, compiler.registry.operators, overridden))
+    compiler = Compiler(Setup(sides[1]))
+    context = ImportContext(compiler.options, compiler.folder, compiler.setup.registry.operators)
+    graph, signature = source.build(context)
+    if overridden := frozenset(feeds.keys() - signature.inputs.keys()):
+        graph, _ = source.build(replace(context, overridden=overridden))
 
     def differs(last: int) -> bool:
         with working(f"Comparing the first {last + 1} of {len(graph.nodes)} nodes"):
             results = []
-            for model in (subject, reference):
-                with Model(_Beginning(source, last + 1), model._options) as beginning:
+            for options in sides:
+                with Model(_Beginning(source, last + 1), options) as beginning:
                     results.append(beginning.run(feeds))
             return any(difference > tolerance for difference in _differences(*results).values())
 

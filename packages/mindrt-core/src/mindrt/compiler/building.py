@@ -4,25 +4,39 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from mindrt import operators as op
-from mindrt.actors.factory import Program
 from mindrt.compiler.layouts import Adapter, Boundary
 from mindrt.compiler.selection import Selector, kernel_for
+from mindrt.compiler.stretches import GraphIndex
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import Declined, Kernel
-from mindrt.device.runtime_info import OpRuntimeInfo
-from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, MindrtError, OutOfMemoryError
 from mindrt.ir import Builder, Fusion, Graph, Narrowing, Node, Sizes, Value, at, decompose, prune
+from mindrt.program.launching import Launcher
+from mindrt.program.rows import OpRuntimeInfo, Slot
 
 SMALL_CONSTANT = 4096
 """Constants of up to this many elements stay readable on the built nodes."""
 
 
-class ProgramBuilder:
+@dataclass(frozen=True, eq=False)
+class BuiltGraph:
+    """A graph whose kernels are prepared and whose weights are on their devices."""
+
+    graph: Graph
+    steps: Mapping[Node, Launcher]
+    """For every node that is not structural, in the order of the kernels' keys."""
+    weights: Mapping[Value, DeviceTensor]
+    """For every constant. The array is None where all the kernels that read it have absorbed it."""
+    input_devices: tuple[DeviceContext, ...]
+    slots: Mapping[Value, Slot]
+    index: GraphIndex
+
+
+class KernelBuilder:
     """Walks a graph once. A fused group that does not compile is replaced on the way by its body."""
 
     def __init__(
@@ -39,7 +53,7 @@ class ProgramBuilder:
         self._stand_ins: dict[tuple[Value, str], Value] = {}
         self._weights: dict[Value, DeviceTensor] = {}
 
-    def build(self, graph: Graph, expendable: set[Value]) -> Program:
+    def build(self, graph: Graph, expendable: set[Value]) -> BuiltGraph:
         """The constants in `expendable` are emptied after their last reader, so that no weight is held twice."""
         readers = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs)
         renamed: dict[Value, Value] = {}
@@ -53,14 +67,16 @@ class ProgramBuilder:
         results = self._adapter.outputs_for([renamed.get(value, value) for value in graph.outputs])
         outputs = tuple(self._bind(value, self._main) for value in results)
         built = prune(replace(graph, outputs=outputs, nodes=tuple(self._nodes)))
-        OpRuntimeInfo.cache_graph(built, {node: kernel.workspaces for node, kernel in self._kernels.items()})
+        kernels = {node: self._kernels[node] for node in built.nodes if node in self._kernels}
+        slots = OpRuntimeInfo.cache_graph(built, {node: kernel.workspaces for node, kernel in kernels.items()})
+        rows = {node.runtime_info: node for node in built.nodes if node.runtime_info}
         steps = {
-            node: Step([node], self._kernels[node], node.runtime_info, self._devices[node.info.device])
-            for node in built.nodes
-            if node in self._kernels and node.runtime_info and node.info
+            node: Launcher(row, kernels[node], self._devices[row.device])
+            for row, node in rows.items()
+            if node in kernels
         }
         input_devices = tuple(self._devices[self._boundary.device_of(value)] for value in built.inputs)
-        return Program(built, steps, self._weights, input_devices)
+        return BuiltGraph(built, steps, self._weights, input_devices, slots, GraphIndex(rows, list(slots)))
 
     def _add(self, original: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         node = original.clone(self._adapter.inputs_for(original, inputs))

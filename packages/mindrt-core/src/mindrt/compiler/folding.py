@@ -8,11 +8,11 @@ from mindrt.device.context import DeviceContext
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import Declined, KernelError
 from mindrt.device.memory import Lease, MemoryPool
-from mindrt.device.runtime_info import OpRuntimeInfo
-from mindrt.device.step import Step
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import MindrtError
 from mindrt.ir import Array, Builder, Fusion, Node, Sizes, at, decompose
+from mindrt.program.launching import Launcher
+from mindrt.program.rows import OpRuntimeInfo, RunKernel
 
 MOST_GROWTH = 8
 """A folded constant may be this many times the size of its inputs, as when 4-bit weights become float32..."""
@@ -39,12 +39,15 @@ class HostFolder:
         if isinstance(kernel, Declined):
             return self._in_parts(node)
         kernel.prepare()
-        step, control = Step([node], kernel, OpRuntimeInfo.of(node, kernel.workspaces), self._host), RunControl()
+        slots = {value: slot for slot, value in enumerate((*node.inputs, *node.outputs))}
+        row = OpRuntimeInfo.of(node, slots, RunKernel(0, node.operator.fusion is Fusion.VIEW), kernel.workspaces)
+        launcher = Launcher(row, kernel, self._host)
+        control = RunControl()
         lease = Lease(MemoryPool(None))
         try:
             self._host.begin(control)
             tensors = [DeviceTensor.upload(array, self._host) for array in inputs]
-            results = step.launch(step.plan(Sizes()), tensors, lease, control)
+            results = launcher.launch(launcher.resize(Sizes()), tensors, lease, control)
             self._host.synchronize(control)
         except (MindrtError, KernelError):
             # It may lie in a branch that is never taken. If it does run, it fails then.

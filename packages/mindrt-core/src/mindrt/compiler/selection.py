@@ -13,7 +13,7 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.compiler.precision import add_conversions, narrowed_twin, why_float32
 from mindrt.device.context import DeviceContext
-from mindrt.device.kernel import Declined, FunctionKernel, Kernel
+from mindrt.device.kernel import Declined, Kernel
 from mindrt.errors import UnsupportedError
 from mindrt.ir import (
     Builder,
@@ -31,15 +31,14 @@ from mindrt.ir import (
     rewrite,
 )
 from mindrt.ir.scope import current
+from mindrt.program.sizes_kernel import SizesKernel
 
 
 def kernel_for(node: Node, device: DeviceContext, *, plain: bool = False) -> Kernel | Declined:
     """The device's kernel. A tensor of sizes needs none: it is computed on the host and uploaded."""
     kernel = device.plain_kernel(node) if plain else device.kernel(node)
     if isinstance(kernel, Declined) and node.operator is op.sizes:
-        return FunctionKernel(
-            node, lambda *, elements, shape, dtype: device.upload(np.array(elements).astype(dtype).reshape(shape))
-        )
+        return SizesKernel(device, node.dims("elements"), node.output.type)
     return kernel
 
 

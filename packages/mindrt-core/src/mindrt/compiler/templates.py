@@ -1,10 +1,12 @@
 """Splits off what cannot be built before a run, and builds it once a run has shown enough."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from mindrt import operators as op
-from mindrt.actors.any_type import Key, Seen
+from mindrt.errors import MindrtError
 from mindrt.ir import Builder, Demand, Folder, Graph, Node, Symbol, Value, ValueType, inline, prune
+from mindrt.program.table import Key, Program, Seen
 
 
 def split_template(graph: Graph) -> Graph:
@@ -68,6 +70,18 @@ def instantiate(template: Graph, folder: Folder | None, key: Key) -> Graph:
     with Builder(folder) as builder:
         inputs = [input_for(builder, value, seen) for value, seen in zip(template.inputs, key, strict=True)]
         return prune(builder.finish(inline(template, *inputs)))
+
+
+def specialise_like(program: Program, like: Program) -> None:
+    """Compile the variants that `like` has, which is another compilation of the same model."""
+    for template, known in zip(program.templates, like.templates, strict=False):
+        if template.demands == known.demands:
+            for key, variant in known.variants.items():
+                # On another target the templates may differ, and a run compiles whatever it then misses.
+                with suppress(MindrtError):
+                    specialise_like(template.variant(key), variant)
+    for body, known_body in zip(program.bodies, like.bodies, strict=False):
+        specialise_like(body, known_body)
 
 
 def input_for(builder: Builder, value: Value, seen: Seen | None) -> Value:

@@ -12,6 +12,7 @@ import numpy as np
 from mindrt.device.control import RunControl
 from mindrt.device.kernel import Declined, DeviceArray, Kernel
 from mindrt.device.recording import Recording
+from mindrt.device.saving import KernelArchiver
 from mindrt.errors import UnsupportedError
 from mindrt.ir import Array, DType, Layout, Narrowing, Node, ValueType, dtypes
 from mindrt.options import Options
@@ -35,6 +36,9 @@ class DeviceContext(ABC):
     """How many launches it has captured, such as CUDA graphs."""
     bytes_held = 0
     """The memory that it keeps for later runs on its own account, such as that of captured launches."""
+    direct = False
+    """Whether its arrays are NumPy's, a launch has ended when it returns, and nothing is done in `begin`, `upload`,
+    `download` or `synchronize`. Core then skips those for a repeated run, and may offer a loop to `resize_loop`."""
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     """What its library raises when the device is out of memory."""
     host_device: DeviceContext | None = None
@@ -125,6 +129,11 @@ class DeviceContext(ABC):
     def record(self, recording: Recording) -> Kernel | Declined:
         """One kernel that does the work of many, all of them prepared. It is prepared in its turn."""
         return Declined("the device records no launches")
+
+    @property
+    def archiver(self) -> KernelArchiver | None:
+        """What saves its kernels for `load(cache=...)`. Without one, a model is compiled at every load."""
+        return None
 
     @property
     def fusion(self) -> FusionSupport | None:

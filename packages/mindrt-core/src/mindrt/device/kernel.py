@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from mindrt.device.control import RunControl
+from mindrt.device.repetition import LoopWiring, RunTrips
 from mindrt.ir import Dim, Node, Origin, Sizes
 
 DeviceArray: TypeAlias = Any
@@ -69,6 +70,10 @@ class Kernel(ABC):
     def resize(self, sizes: Sizes) -> Launch:
         """The launch for one binding of the symbols. It must not compile, and must not change the kernel."""
 
+    def resize_loop(self, sizes: Sizes, wiring: LoopWiring) -> RunTrips | None:
+        """Like `resize`, for the whole of a loop's body on a `direct` device. None leaves each trip to core."""
+        return None
+
     def source(self) -> str:
         """The generated code, where there is some."""
         return ""
@@ -83,11 +88,12 @@ class FunctionKernel(Kernel):
     def __init__(self, node: Node, function: Callable[..., object], name: str = "") -> None:
         self.name = name or node.operator.name
         self.function = function
-        self._attributes = node.attributes
+        self.operator = node.operator
+        self.attributes = node.attributes
 
     def bind(self, sizes: Sizes) -> Callable[..., object]:
         """The function of the inputs alone."""
-        bound = {name: sizes.resolve(attribute) for name, attribute in self._attributes.items()}
+        bound = {name: sizes.resolve(attribute) for name, attribute in self.attributes.items()}
         return partial(self.function, **bound) if bound else self.function
 
     def resize(self, sizes: Sizes) -> Launch:

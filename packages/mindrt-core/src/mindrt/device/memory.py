@@ -40,7 +40,7 @@ class MemoryPool:
 
     def renew(self) -> None:
         self.lock = threading.RLock()
-        self.holders: dict[Workspace, Lease | None] = {}
+        self.holders: dict[Workspace, object] = {}
         """Every workspace, and the run that has it. None for one that is idle."""
         self.claimed = 0
         """Bytes in the runs' tensors. They are counted only under a limit."""
@@ -60,7 +60,12 @@ class MemoryPool:
 
     def trim(self) -> None:
         with self.lock:
-            self.holders = {workspace: lease for workspace, lease in self.holders.items() if lease}
+            self.drop([workspace for workspace, holder in self.holders.items() if holder is None])
+
+    def drop(self, workspaces: list[Workspace]) -> None:
+        """In place, since a holder may hand its workspace back without the lock."""
+        for workspace in workspaces:
+            del self.holders[workspace]
 
 
 class Lease:
@@ -156,7 +161,7 @@ class Lease:
         pool = self._pool
         if pool.has_room(size):
             return
-        pool.holders = {it: lease for it, lease in pool.holders.items() if lease is not self or it in self._users}
+        pool.drop([it for it, holder in pool.holders.items() if holder is self and it not in self._users])
         if not pool.has_room(size):
             pool.trim()
         if not pool.has_room(size):

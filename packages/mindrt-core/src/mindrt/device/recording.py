@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from mindrt.device.kernel import DeviceArray, Kernel
 from mindrt.ir import Dim, Node, Value, dims
+
+TensorT = TypeVar("TensorT", bound=Hashable)
 
 ALIGNMENT = 64
 _LONGEST_MAXIMUM = 8
@@ -75,27 +77,35 @@ class _Slots:
         return min(usable, key=lambda slot: (spare[slot] < 0, abs(spare[slot])), default=None)
 
 
+def last_uses(uses: Sequence[Iterable[TensorT]], kept: Iterable[TensorT] = ()) -> list[list[TensorT]]:
+    """Given what each step reads and writes, what each is the last to use. Those that are `kept` never end."""
+    last = {tensor: step for step, tensors in enumerate(uses) for tensor in tensors}
+    for tensor in kept:
+        last.pop(tensor, None)
+    dying: list[list[TensorT]] = [[] for _ in uses]
+    for tensor, step in last.items():
+        dying[step].append(tensor)
+    return dying
+
+
 def plan_arena(recording: Recording) -> Arena:
     """Give each intermediate value and workspace a slot that it holds from its kernel to its last reader."""
     homes: dict[Value, Value] = {}
-    last_use: dict[Value, Node] = {}
     for node, kernel in recording.steps:
         if kernel.aliases_input:
             homes[node.output] = homes.get(node.inputs[0], node.inputs[0])
-        last_use.update({homes.get(value, value): node for value in (*node.inputs, *node.outputs)})
-    dying = defaultdict(list)
-    for value, node in last_use.items():
-        dying[node].append(value)
+    uses = [[homes.get(value, value) for value in (*node.inputs, *node.outputs)] for node, _ in recording.steps]
 
-    slots, outputs = _Slots(), set(recording.outputs)
+    slots = _Slots()
+    outputs = set(recording.outputs)
     held: dict[Value, int] = {}
     scratch: dict[Node, list[int]] = {}
-    for node, kernel in recording.steps:
+    for (node, kernel), dying in zip(recording.steps, last_uses(uses), strict=True):
         for value in node.outputs:
             if value not in outputs and value not in homes:
                 held[value] = slots.take(value.type.byte_size)
         scratch[node] = [slots.take(size) for size in kernel.workspaces]
-        for slot in (*scratch[node], *(held[value] for value in dying[node] if value in held)):
+        for slot in (*scratch[node], *(held[value] for value in dying if value in held)):
             slots.give(slot)
 
     starts: list[Dim] = [0]

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from mindrt.device.context import DeviceContext
 from mindrt.ir import Folder, Graph, KernelInfo, Node, Value
 from mindrt.ir.signature import Signature
 from mindrt.options import Options
+
+if TYPE_CHECKING:
+    from mindrt.actors.actor import OpActor
+    from mindrt.compiler.building import BuiltGraph
+    from mindrt.compiler.pipeline import Compiler
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,11 @@ class ImportContext:
 
 
 class Source(Protocol):
-    """A model that can be built again and again. A Model keeps it in place of the graph, and pickles as it."""
+    """A model that can be built again and again. A Model keeps it in place of the graph, and pickles as it.
+
+    For `load(cache=...)`, it also needs `external_files`: the status of each other file that it has read, from before
+    it did, by its path from the model's folder.
+    """
 
     def build(self, context: ImportContext, /) -> tuple[Graph, Signature]: ...
 
@@ -72,3 +81,29 @@ class Pass:
     name: str
     run: Callable[[Graph, PassContext], Graph]
     priority: int = 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """One structural node, or a straight stretch of kernels on one device."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Value, ...]
+    """What its actor is given: a structural node's inputs, or what a stretch reads from outside, less the weights."""
+    outputs: tuple[Value, ...]
+    """What its actor gives: a structural node's outputs, or what is read after the stretch."""
+    device: DeviceContext
+    program: BuiltGraph
+    """The graph that it is a part of, with its prepared kernels and its weights."""
+    compiler: Compiler
+    """For an actor that holds graphs: `body(graph)` gives the actors for one."""
+
+
+@dataclass(frozen=True)
+class ActorFactory:
+    """Factories are asked in order of falling priority. The built-in actors have priority 0."""
+
+    name: str
+    create: Callable[[Part], OpActor | None]
+    """Returns None to leave the part to the next factory."""
+    priority: int = 1

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from importlib import import_module, metadata
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pluggy
 
-from mindrt.actors.factory import ActorFactory
 from mindrt.device.context import INTERFACE_VERSION, DeviceFactory
 from mindrt.errors import InputError
 from mindrt.hooks import specifications
 from mindrt.hooks.markers import PROJECT
-from mindrt.hooks.records import CustomOperator, FrontEnd, Pass
+
+if TYPE_CHECKING:
+    from mindrt.hooks.records import ActorFactory, CustomOperator, FrontEnd, Pass
 
 _BUILT_IN = "mindrt.builtin"
 """Core's own plugin. It is found by name like the others, since it stands above this layer."""

@@ -1,12 +1,16 @@
 """The hooks. They register and build: none is called for a kernel's launch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from mindrt.actors.context import KernelCallbacks, OpContext
-from mindrt.actors.factory import ActorFactory
 from mindrt.device.context import DeviceFactory
 from mindrt.hooks.markers import hookspec
-from mindrt.hooks.records import CustomOperator, FrontEnd, Pass
+
+if TYPE_CHECKING:
+    from mindrt.hooks.records import ActorFactory, CustomOperator, FrontEnd, Pass
 
 
 @hookspec

@@ -16,8 +16,8 @@ from mindrt.ir.kernel_info import KernelInfo
 from mindrt.ir.types import ValueType
 
 if TYPE_CHECKING:
-    from mindrt.device.runtime_info import OpRuntimeInfo
     from mindrt.ir.operator import Operator
+    from mindrt.program.rows import OpRuntimeInfo
 
 T = TypeVar("T")
 

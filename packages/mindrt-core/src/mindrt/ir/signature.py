@@ -40,3 +40,5 @@ class Signature:
     optional: Mapping[str, TensorType] = field(default_factory=dict)
     """Weights that a run may feed. They are constants, until one is fed and the graph is built again for that."""
     metadata: Mapping[str, str] = field(default_factory=dict)
+    operators: Mapping[str, int] = field(default_factory=dict)
+    """How many of the model's own nodes are of each kind, if its front end counts them."""

@@ -13,19 +13,25 @@ import numpy as np
 
 from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import OpContext
+from mindrt.actors.single_launch import SingleLaunch
 from mindrt.actors.system import drive
-from mindrt.compiler.pipeline import Compiler
 from mindrt.device.blame import blame, raise_blamed
 from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, OutOfMemoryError
 from mindrt.hooks.observer import Observer
+from mindrt.hooks.setup import Setup
 from mindrt.ir import Array
+from mindrt.program.table import NotSaved
+from mindrt.serving.direct import DirectRuns
 from mindrt.serving.tensor import Tensor
 
 Result: TypeAlias = Array | Tensor
-Start: TypeAlias = Callable[[], tuple[ActorSet, list[DeviceTensor]]]
-"""Uploads a run's feeds, and gives the actors that they are for."""
+Start: TypeAlias = Callable[[bool], tuple[ActorSet, list[DeviceTensor]]]
+"""Uploads a run's feeds, and gives the actors that they are for.
+
+It is called again with True if those came from a folder and lacked a variant. It must then give some that can compile.
+"""
 
 
 @dataclass(frozen=True)
@@ -46,31 +52,33 @@ class Stats:
 
 
 class Runner:
-    """Runs the actor sets of one compiler over one memory pool."""
+    """Runs actor sets on the devices of one `Setup`, over one memory pool."""
 
-    def __init__(self, compiler: Compiler) -> None:
-        self.compiler = compiler
-        self.pool = MemoryPool(compiler.options.memory_limit)
-        self._devices = tuple(compiler.devices.values())
-        self._memory_errors: tuple[type[Exception], ...] = (MemoryError, *compiler.device.memory_errors)
-        self._is_watched = compiler.registry.watches_runs
-        watchers = [plugin for plugin in compiler.options.plugins if isinstance(plugin, Observer)]
-        self._fuses = compiler.options.fuse and not any(watcher.unfused for watcher in watchers)
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.pool = MemoryPool(setup.options.memory_limit)
+        self._devices = tuple(setup.devices.values())
+        self._memory_errors: tuple[type[Exception], ...] = (MemoryError, *setup.device.memory_errors)
+        self._is_watched = setup.registry.watches_runs
 
     def must_unfuse(self, observers: Sequence[Observer]) -> bool:
         """Whether a run needs another build than the ordinary one, to show these observers every node."""
-        return self._fuses and any(observer.unfused for observer in observers)
+        return self.setup.fuses and any(observer.unfused for observer in observers)
 
-    def compiler_for(self, unfused: bool) -> Compiler:
-        return self.compiler if self._fuses and not unfused else self.compiler.unfused()
+    def direct_runs(self, actors: ActorSet, inputs: Sequence[str], outputs: Sequence[str]) -> DirectRuns | None:
+        """The short way for repeated runs of these actors, if nothing here has to see each run."""
+        single = None if self._is_watched or self.pool.limit is not None else SingleLaunch.of(actors)
+        if single is None or not DirectRuns.suits(single):
+            return None
+        return DirectRuns(single, inputs, outputs, self.setup, self.pool)
 
     def open(self, timeout: float | None = None) -> OpContext:
         """Begin a run on the calling thread. Its clock starts now."""
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise InputError(f"timeout must be None or a number of seconds that is not negative, not {timeout!r}.")
         seconds = None if timeout is None or timeout > sys.float_info.max else float(timeout)
-        context = OpContext(self.pool, self.compiler.counters, self._devices, self.compiler.options.threads, seconds)
-        self.compiler.device.begin(context)
+        context = OpContext(self.pool, self.setup.counters, self._devices, self.setup.options.threads, seconds)
+        self.setup.device.begin(context)
         return context
 
     def run(
@@ -80,8 +88,7 @@ class Runner:
             if self._is_watched or observers:
                 tensors = self._drive_observed(context, start, observers)
             else:
-                actors, inputs = start()
-                tensors = drive(actors, context, inputs)
+                tensors = _drive(context, start, *start(False))
             return self._hand_over(tensors, context, to_host)
         except self._memory_errors as error:
             raise OutOfMemoryError(f"there is no room for the run's inputs or results: {error}") from error
@@ -93,9 +100,9 @@ class Runner:
                 raise
 
     def stats(self) -> Stats:
-        counters = self.compiler.counters
+        counters = self.setup.counters
         return Stats(
-            compiles=self.compiler.compiles,
+            compiles=self.setup.compiles,
             launches=counters.launches,
             bytes_held=self.pool.settle() + sum(device.bytes_held for device in self._devices),
             cache_hits=counters.plan_lookups - counters.plans_made,
@@ -109,15 +116,15 @@ class Runner:
             device.trim()
 
     def _drive_observed(self, context: OpContext, start: Start, observers: Sequence[Observer]) -> list[DeviceTensor]:
-        actors, inputs = start()
+        actors, inputs = start(False)
         try:
             self._report_start(context, observers)
-            return drive(actors, context, inputs)
+            return _drive(context, start, actors, inputs)
         finally:
             self._report_finish(context, observers)
 
     def _report_start(self, context: OpContext, observers: Sequence[Observer]) -> None:
-        hook = self.compiler.registry.hook
+        hook = self.setup.registry.hook
         try:
             hook.mindrt_run_started(context=context)
             for observer in observers:
@@ -133,7 +140,7 @@ class Runner:
         """In the reverse order of the start. Each hears of it, even if one before it raises."""
         try:
             with ExitStack() as calls:
-                calls.callback(self.compiler.registry.hook.mindrt_run_finished, context=context)
+                calls.callback(self.setup.registry.hook.mindrt_run_finished, context=context)
                 for observer in observers:
                     calls.callback(observer.mindrt_run_finished, context)
         except Exception as error:
@@ -148,7 +155,7 @@ class Runner:
             shared = tensor.owner in taken
             taken.add(tensor.owner)
             if not to_host:
-                if tensor.device is not (home := self.compiler.device.holder_of(tensor.dtype)):
+                if tensor.device is not (home := self.setup.device.holder_of(tensor.dtype)):
                     tensor = DeviceTensor.upload(np.asarray(context.read(tensor), order="C"), home)
                 array = tensor.device.copy(tensor.array) if shared else tensor.array
                 results.append(Tensor._of(array, tensor.dtype, tensor.shape, tensor.device))
@@ -159,5 +166,15 @@ class Runner:
                 array = np.array(array, order="C")
             results.append(array)
         if not to_host:
-            self.compiler.device.synchronize(context)
+            self.setup.device.synchronize(context)
         return results
+
+
+def _drive(context: OpContext, start: Start, actors: ActorSet, inputs: list[DeviceTensor]) -> list[DeviceTensor]:
+    try:
+        return drive(actors, context, inputs)
+    except NotSaved:
+        # A saved program calls no function of the user's, so nobody can tell that a part of it runs twice.
+        context.restart()
+    actors, inputs = start(True)
+    return drive(actors, context, inputs)

@@ -1,8 +1,7 @@
-"""Submitted runs: their futures, and the bound on how many may be pending."""
+"""The future of a submitted run."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
@@ -12,38 +11,10 @@ from typing import Any, TypeAlias
 from mindrt.actors.context import OpContext
 from mindrt.actors.workers import CLOCK, WORKERS, start_thread
 from mindrt.errors import DeadlineExceeded, OverloadedError
-from mindrt.forking import renew_now_and_after_fork
+from mindrt.serving.pending import Pending
 
 Results: TypeAlias = dict[str, Any]
-"""Arrays or Tensors, as the run's `to_host` decides."""
 _NO_THREAD = "submit needs a thread, and the system lets this process start no more. Use run, or raise that limit."
-
-
-class Pending:
-    """A Model's unfinished submitted runs."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        renew_now_and_after_fork(self)
-
-    def renew(self) -> None:
-        self._lock = threading.Lock()
-        self._runs: set[SubmittedRun] = set()
-
-    def admit(self, run: SubmittedRun) -> None:
-        with self._lock:
-            if len(self._runs) >= self._most:
-                raise OverloadedError(
-                    f"{self._most} submitted runs are unfinished, which is max_pending. Wait for one, or raise it."
-                )
-            self._runs.add(run)
-
-    def discard(self, run: SubmittedRun) -> None:
-        self._runs.discard(run)
-
-    def cancel_all(self) -> None:
-        for run in list(self._runs):
-            run.cancel()
 
 
 class SubmittedRun(Future[Results]):
@@ -105,7 +76,7 @@ class SubmittedRun(Future[Results]):
 
     def tidy(self) -> None:
         """Stop the run, and take it off every list. Called once the future is done, however that came about."""
-        self._context.stopped = True
+        self._context.cancel()
         self._compute = None
         self._pending.discard(self)
         WORKERS.withdraw(self, owner=self._pending)

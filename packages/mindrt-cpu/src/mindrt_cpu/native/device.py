@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import cast
 
 from mindrt.backend import (
     Declined,
     DType,
     FusionSupport,
-    InputError,
     Kernel,
     Layout,
     LoopNest,
@@ -23,13 +23,14 @@ from mindrt.backend import (
 from mindrt.backend import operators as op
 from mindrt_cpu.device import NumpyDevice
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.kernels import NativeKernel, RecordedKernel, ReshapeKernel
+from mindrt_cpu.native.kernels import NativeKernel
 from mindrt_cpu.native.layouts import Choice, choose_layouts
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.recipes import NARROWED, RECIPES
 from mindrt_cpu.native.site import Frame, Site
-from mindrt_cpu.native.target import TARGETS, host_target
+from mindrt_cpu.native.target import Target, host_target
+from mindrt_cpu.runtime.kernels import ReshapeKernel, record
 
 SUPPORT = FusionSupport(
     operators={*ELEMENTWISE, *REDUCTIONS, op.convert},
@@ -38,14 +39,9 @@ SUPPORT = FusionSupport(
 
 
 class NativeDevice(NumpyDevice):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, target: Target | None = None) -> None:
         super().__init__(options)
-        tiles = options.device_options.get("tiles")
-        if tiles not in (None, *TARGETS):
-            raise InputError(
-                f"the device option 'tiles' must be one of {', '.join(map(repr, TARGETS))}, not {tiles!r}."
-            )
-        self._compiler = Compiler(host_target(tiles))
+        self._compiler = Compiler(target or host_target(cast("str | None", options.device_options.get("tiles"))))
         self._packer = Packer(self._compiler, options.threads or sys.maxsize)
 
     @property
@@ -85,15 +81,15 @@ class NativeDevice(NumpyDevice):
             return Declined("native code has no such dtype")
         frame = Frame(node, self._packer, self.options)
         if node.operator is op.reshape and not (frame.input_layouts[0].order or frame.output_layouts[0].order):
-            return ReshapeKernel(node)
+            return ReshapeKernel(node.output.shape)
         nests = _native_nests(frame)
         return nests if isinstance(nests, Declined) else NativeKernel(frame, nests, self._compiler)
 
     def layouts(self, node: Node, offered: Sequence[Layout]) -> Choice | None:
         return choose_layouts(node, offered, self._compiler.target)
 
-    def record(self, recording: Recording) -> Kernel:
-        return RecordedKernel(recording, self._compiler)
+    def record(self, recording: Recording) -> Kernel | Declined:
+        return record(recording)
 
 
 def _has_native_dtypes(node: Node) -> bool:

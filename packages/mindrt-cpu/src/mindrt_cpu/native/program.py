@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar, cast
 
@@ -22,10 +22,12 @@ import numpy as np
 
 from mindrt.backend import Array, Dim, Expression, Operator, Symbol
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
-from mindrt_cpu.native.jit import CompiledFunction, Compiler
-from mindrt_cpu.native.status import MOST_ARGUMENTS, SHARED_BYTES, Status, should_stop
+from mindrt_cpu.native.jit import Compiler
+from mindrt_cpu.native.status import should_stop
 from mindrt_cpu.native.target import Target
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
+from mindrt_cpu.runtime.tape import Call, Place
+from mindrt_cpu.runtime.words import MOST_ARGUMENTS, SHARED_BYTES, Status
 
 PLANNING = -1
 _PLAIN = (int, float, str, bytes, enum.Enum, Type, Operator, np.generic, np.dtype, type(None))
@@ -200,19 +202,21 @@ def unravel(flat: Value, extents: Sequence[Index]) -> list[Value]:
     return [flat, *reversed(position)] if extents else []
 
 
-@dataclass(frozen=True)
-class Program:
-    """A compiled kernel, and what the words of its argument block stand for."""
-
-    function: CompiledFunction
-    arguments: tuple[Argument, ...]
-
-
-def compile_program(description: Description, compiler: Compiler) -> Program:
+def compile_call(description: Description, compiler: Compiler, first: Mapping[Role, int] | None = None) -> Call:
+    """`first` is the number among the launch's arrays of the first buffer of each role. Without it, all are inputs."""
     structure, arguments = _analyse(description)
     if len(arguments) > MOST_ARGUMENTS:
         raise ValueError(f"a native kernel takes at most {MOST_ARGUMENTS} arguments, not {len(arguments)}")
-    return Program(compiler.function(structure, functools.partial(KernelCode, description, compiler.target)), arguments)
+
+    def on_tape(argument: Argument | int) -> Dim | Place | Array:
+        if isinstance(argument, Buffer):
+            return Place(argument.index + (first[argument.role] if first else 0))
+        if isinstance(argument, Held):
+            return argument.array
+        return on_tape(argument.dim) if isinstance(argument, Passed) else argument
+
+    function = compiler.function(structure, functools.partial(KernelCode, description, compiler.target))
+    return Call(function, tuple(map(on_tape, arguments)), {})
 
 
 def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:

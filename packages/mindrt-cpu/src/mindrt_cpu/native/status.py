@@ -7,40 +7,14 @@ checkpoint. The exception stays set meanwhile, and is raised when the walk retur
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass
 
 from mindrt_cpu.native.codegen import INT32, INT64, Code, Pointer, Value
 from mindrt_cpu.native.system_calls import now
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
+from mindrt_cpu.runtime.words import Status
 
-MOST_ARGUMENTS = 1024
-SHARED_BYTES = 5 << 20
-"""What the chunks of a kernel have for passing results from one stage to the next."""
 _CHECK_RAISED = -1
-
-
-class Status(enum.IntEnum):
-    """They follow the launching thread's scratch. Groups that are written apart lie on different cache lines."""
-
-    SITE = 0
-    """Not 0 once the launch is to stop. For a fault, which of the kernel's checks failed, counted from 1."""
-    VALUE = 1
-    """The value at fault."""
-    STAGE = 16
-    STAGES = 17
-    CHECK = 18
-    """The address of a Python callable."""
-    CHECK_INTERVAL = 19
-    NEXT_CHECK = 20
-    THREAD_STATE = 21
-    ARGUMENTS = 32
-    """Not on the stack: the interpreter's exit ends a daemon thread that asks for the GIL, and workers read on."""
-    SHARED = ARGUMENTS + MOST_ARGUMENTS
-
-
-LAUNCH_BYTES = SCRATCH_BYTES + 8 * Status.SHARED + SHARED_BYTES
-"""What a launching thread brings: its scratch, and then the status."""
 
 
 def status_after(k: Code, scratch: Value) -> Pointer:

@@ -1,5 +1,9 @@
 """A NumPy kernel for every primitive operator: the complete, readable base under the native kernels."""
 
+import numpy as np
+
+from mindrt.backend import Declined, FunctionKernel, Node
+from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels import (  # noqa: F401 (each family fills the table)
     detection,
     draws,
@@ -14,4 +18,9 @@ from mindrt_cpu.numpy_kernels import (  # noqa: F401 (each family fills the tabl
 )
 from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS
 
-__all__ = ["NUMPY_KERNELS"]
+__all__ = ["NUMPY_KERNELS", "kernel_for"]
+
+
+def kernel_for(node: Node) -> FunctionKernel | Declined:
+    # NumPy reads any strides, so for its kernels one layout is as good as another.
+    return FunctionKernel(node, np.array) if node.operator is op.relayout else NUMPY_KERNELS.kernel(node)

@@ -31,12 +31,18 @@ def runnable_targets() -> list[Target]:
     return [target for target in targets.values() if set(target.features) <= set(targets[name].features)]
 
 
-def host_target(name: str | None = None) -> Target:
-    """This machine's best instruction set, with its own widths or with those of the target called `name`.
+def host_target(tiles: str | None = None) -> Target:
+    """This machine's best instruction set."""
+    return with_tiles(runnable_targets()[0], tiles)
+
+
+def with_tiles(target: Target, name: str | None) -> Target:
+    """An instruction set with its own widths, or with those of the target called `name`.
 
     Kernels use generic vectors, which LLVM splits or pads to fit, so every target's widths run on every machine.
     """
-    best = runnable_targets()[0]
     if name is None:
-        return best
-    return replace(TARGETS[name], architecture=best.architecture, processor=best.processor, features=best.features)
+        return target
+    return replace(
+        TARGETS[name], architecture=target.architecture, processor=target.processor, features=target.features
+    )

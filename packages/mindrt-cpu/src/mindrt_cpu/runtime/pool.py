@@ -13,9 +13,12 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mindrt_cpu.runtime.image import Function
 from mindrt_cpu.runtime.system import Pages
+
+if TYPE_CHECKING:
+    from mindrt_cpu.runtime.tape import Callee
 
 SCRATCH_BYTES = 2 << 20
 """What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
@@ -57,22 +60,24 @@ class Pool:
         self._threads = 1
         self._starting = threading.Lock()
 
-    def enlist(self, threads: int, work: Function) -> int:
+    def enlist(self, threads: int, work: Callee) -> int:
         """Have up to `threads` threads ready, counting the caller, and return how many that is.
 
         `work` is the compiled `Work`.
         """
-        if min(threads, self.size) > self._threads:
+        if threads > self.size:
+            threads = self.size
+        if threads > self._threads:
             with self._starting:
                 try:
-                    for number in range(self._threads, min(threads, self.size)):
+                    for number in range(self._threads, threads):
                         self._start_worker(number, work)
                 except RuntimeError:
                     # The process may have no more threads, so the pool makes do with those that it has.
-                    self.size = self._threads
-        return min(threads, self.size)
+                    self.size = threads = self._threads
+        return threads
 
-    def _start_worker(self, number: int, function: Function) -> None:
+    def _start_worker(self, number: int, function: Callee) -> None:
         scratch = Pages(SCRATCH_BYTES)
         # Workers outlive the interpreter's shutdown, which must not free what they use.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, function, scratch)))

@@ -172,7 +172,7 @@ class InferenceSession:
             if feed is not None
         }
         if disagree(self._shared_sizes, feeds):
-            self._model, self._shared_sizes = Model(without_size_names(self._source), self._model._options), []
+            self._model, self._shared_sizes = Model(without_size_names(self._source), self._model.options), []
         return self._model, feeds
 
     def _fetch(

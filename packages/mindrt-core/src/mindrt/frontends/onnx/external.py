@@ -14,6 +14,8 @@ class ExternalData:
 
     def __init__(self, contents: Mapping[str, bytes] | None = None) -> None:
         self._contents = contents or {}
+        self.files: dict[str, os.stat_result] = {}
+        """The status of each file that has been read, from before it was, by its location."""
         self._taken: Counter[Hashable] = Counter()
 
     def span(self, what: str, entries: dict[str, str], expected: int) -> Span:
@@ -55,7 +57,9 @@ class ExternalFiles(ExternalData):
 
     def _find(self, location: str, where: str) -> tuple[Hashable, Span]:
         path = self._resolve(location, where)
-        return path, self._open(path, where)
+        span = self._open(path, where)
+        self.files.setdefault(location, os.fstat(span.file.fileno()))
+        return path, span
 
     def _resolve(self, location: str, where: str) -> Path:
         if PurePath(location).is_absolute() or PureWindowsPath(location).anchor:

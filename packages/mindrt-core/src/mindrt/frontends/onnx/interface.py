@@ -1,12 +1,13 @@
 """Builds a model's main graph, with a symbol for each size that its inputs leave open, and its signature."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 from mindrt.errors import UnsupportedError
 from mindrt.frontends.onnx.importer import Importer, Scope
 from mindrt.frontends.onnx.library import Library
 from mindrt.frontends.onnx.survey import survey
-from mindrt.frontends.onnx.syntax import OnnxModel
+from mindrt.frontends.onnx.syntax import OnnxGraph, OnnxModel
 from mindrt.hooks.records import ImportContext
 from mindrt.ir import Builder, Dim, Graph, Symbol, Value, ValueType, prune
 from mindrt.ir.signature import Signature, TensorType
@@ -27,7 +28,16 @@ def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signat
         built = prune(builder.finish(outputs.values()))
     pairs = zip(graph.outputs, graph.declared_outputs, strict=True)
     types = {name: _output_type(outputs[name], type, symbols.values()) for name, type in pairs}
-    return built, Signature(inputs, types, optional, model.description.custom_metadata_map)
+    return built, Signature(
+        inputs, types, optional, model.description.custom_metadata_map, dict(Counter(_operators(graph)))
+    )
+
+
+def _operators(graph: OnnxGraph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield node.operator
+        for body in node.bodies:
+            yield from _operators(body)
 
 
 def _tensor(name: str, result: object) -> Value:

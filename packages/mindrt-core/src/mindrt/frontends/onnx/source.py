@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class OnnxSource:
     message: bytes
     """The serialised `ModelProto`, with `store` as its only external data."""
     store: WeightStore
+    external_files: Mapping[str, os.stat_result] = field(default_factory=dict)
 
     @property
     def description(self) -> Description:
@@ -86,7 +87,8 @@ def _read(source: Span | ModelProto, external: ExternalData, subject: str) -> On
             refuse_pointer(source, "it")
         message, weights = split_weights(source) if isinstance(source, Span) else (source, {})
         tensors = TensorReader(external)
-        return OnnxSource(Parser(tensors).model(message, weights), message.SerializeToString(), tensors.store)
+        model = Parser(tensors).model(message, weights)
+        return OnnxSource(model, message.SerializeToString(), tensors.store, external.files)
     except DecodeError as error:
         # Protobuf has a limit of its own on nesting, a little past ours.
         reason = TOO_DEEP if "depth" in str(error).lower() else "it is truncated, damaged or not an ONNX model."

@@ -11,8 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from mindrt.actors.context import OpContext
-from mindrt.actors.factory import Program
+from mindrt.actors.linking import link
 from mindrt.actors.system import drive
+from mindrt.compiler.building import BuiltGraph
 from mindrt.compiler.pipeline import Compiler
 from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
@@ -23,9 +24,11 @@ from mindrt.device.memory import MemoryPool
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, OperandError
 from mindrt.frontends.python.trees import Structure, flatten, rebuild
-from mindrt.hooks.registry import Registry
+from mindrt.hooks.setup import Setup
 from mindrt.ir import Array, Builder, Fusion, Origin, Sizes, Value, ValueType, at, prune
 from mindrt.options import Options
+from mindrt.program.route import Route
+from mindrt.program.table import Stretch
 from mindrt.serving.tensor import Tensor, is_foreign, kind_of
 
 Call: TypeAlias = Callable[[Sequence[Tensor]], object]
@@ -39,12 +42,12 @@ _POOL = MemoryPool(None)
 
 @lru_cache(64)
 def compiler_for(device: str) -> Compiler:
-    return Compiler(Registry(), Options(device=device, strategy="per-kernel"))
+    return Compiler(Setup(Options(device=device, strategy="per-kernel")))
 
 
 def upload(array: Array, device: str) -> Tensor:
     """A Tensor that holds a copy of `array`."""
-    context = compiler_for(device).device.holder_of(array.dtype)
+    context = compiler_for(device).setup.device.holder_of(array.dtype)
     return Tensor._of(context.upload(np.array(array, order="C")), array.dtype, array.shape, context)
 
 
@@ -52,7 +55,7 @@ def host_array(data: object, device: str) -> Array:
     """Like `as_array`, but `device` may read what NumPy cannot: another library's array on a GPU, or of bfloat16."""
     if not is_foreign(data):
         return as_array(data)
-    context, control = compiler_for(device).device, RunControl()
+    context, control = compiler_for(device).setup.device, RunControl()
     context.begin(control)
     adopted = context.adopt(data)
     context.synchronize(control)
@@ -74,7 +77,7 @@ def select_and_call(
 
 def _select(
     name: str, build: Callable[[Sequence[Value]], object], operands: Sequence[Tensor], compiler: Compiler
-) -> tuple[Program, Structure, Compiler]:
+) -> tuple[BuiltGraph, Structure, Compiler]:
     try:
         with Builder() as builder, at(Origin(name)):
             built = build([builder.input(ValueType(operand.dtype, operand.shape)) for operand in operands])
@@ -91,24 +94,22 @@ class _Call:
     Only a function with a data-dependent shape, or one that leaves the device, takes the way through actors.
     """
 
-    def __init__(self, program: Program, structure: Structure, compiler: Compiler) -> None:
-        self._program, self._structure, self._compiler = program, structure, compiler
-        graph = program.graph
-        straight = not graph.checks and all(node in program.steps and not node.defines for node in graph.nodes)
-        self._actors = None if straight else compiler.schedule(program)
-        self._steps = [(step, step.plan(Sizes())) for step in program.steps.values()] if straight else []
-        self._exposed = [index for index, value in enumerate(graph.outputs) if self._exposes_a_constant(value)]
-
-    def _exposes_a_constant(self, value: Value) -> bool:
-        """Whether a write to this result, by way of DLPack, would change what later calls give."""
-        while value.producer and value.producer.operator.fusion is Fusion.VIEW:
-            value = value.producer.inputs[0]
-        weight = self._program.weights.get(value)
-        return weight is not None and not (isinstance(weight.array, np.ndarray) and not weight.array.flags.writeable)
+    def __init__(self, built: BuiltGraph, structure: Structure, compiler: Compiler) -> None:
+        self._structure = structure
+        self._setup = compiler.setup
+        self._program = program = compiler.tabulate(built)
+        rows = list(program.rows)
+        has_only_kernels = all(isinstance(part, Stretch) for part in program.parts)
+        straight = has_only_kernels and not program.checks and not any(row.defines for row in rows)
+        self._actors = None if straight else link(program)
+        self._route = Route(program, rows if straight else (), program.inputs, program.outputs)
+        self._plan = self._route.resize(Sizes())
+        self._exposed = [index for index, value in enumerate(built.graph.outputs) if _exposes_a_constant(value, built)]
 
     def __call__(self, operands: Sequence[Tensor]) -> object:
-        compiler, device = self._compiler, self._compiler.device
-        context = OpContext(_POOL, compiler.counters, tuple(compiler.devices.values()))
+        setup = self._setup
+        device = setup.device
+        context = OpContext(_POOL, setup.counters, tuple(setup.devices.values()))
         device.begin(context)
         inputs = [operand._as_device_tensor(device) for operand in operands]
         try:
@@ -121,37 +122,37 @@ class _Call:
                 raise
         return rebuild(self._structure, (Tensor._of(it.array, it.dtype, it.shape, it.device) for it in results))
 
-    def _launch(self, inputs: Sequence[DeviceTensor], context: OpContext) -> list[DeviceTensor]:
-        graph, device = self._program.graph, self._compiler.device
-        tensors = {**self._program.weights, **dict(zip(graph.inputs, inputs, strict=True))}
-        for step, plan in self._steps:
-            results = step.launch(plan, step.info.input_tensors(tensors), context.lease, context)
-            tensors.update(zip(step.info.outputs, results, strict=True))
-        results = [tensors[value] for value in graph.outputs]
+    def _launch(self, inputs: list[DeviceTensor], context: OpContext) -> list[DeviceTensor]:
+        device = self._setup.device
+        results = self._route.run(self._plan, inputs, {}, context)
         try:
             for index in self._exposed:
                 results[index] = DeviceTensor.wrap(device.copy(results[index].array), device)
             device.synchronize(context)
         except Exception as error:
-            raise_blamed(error, self._steps[-1][0].place if self._steps else "a constant", "its kernel")
+            launchers = self._route.launchers
+            raise_blamed(error, launchers[-1].info.place if launchers else "a constant", "its kernel")
         return results
 
     def shortcut(self) -> Call | None:
         """For function kernels on a device that needs no waiting for: nothing but calls of those functions."""
-        device, graph, weights = self._compiler.device, self._program.graph, self._program.weights
+        device = self._setup.device
+        program = self._program
         waits = type(device).synchronize is not DeviceContext.synchronize
         if waits or self._actors or self._exposed or self._structure is not None:
             return None
-        places = {value: place for place, value in enumerate((*graph.inputs, *weights))}
+        places = {slot: place for place, slot in enumerate((*program.inputs, *program.weights))}
         calls = []
-        for step, plan in self._steps:
-            if type(step.kernel) is not FunctionKernel or step.info.output_count != 1:
+        for launcher in self._route.launchers:
+            if type(launcher.kernel) is not FunctionKernel or launcher.info.output_count != 1:
                 return None
-            calls.append((step.kernel.bind(plan.sizes), [places[value] for value in step.info.inputs]))
-            places[step.info.outputs[0]] = len(places)
-        (result,) = graph.outputs
-        kind, last = kind_of(device.name, result.dtype, result.shape), places[result]
-        constants = [weight.array for weight in weights.values()]
+            calls.append((launcher.kernel.bind(Sizes()), [places[slot] for slot in launcher.info.inputs]))
+            places[launcher.info.outputs[0]] = len(places)
+        (result,) = program.types_of(program.outputs)
+        assert result
+        kind = kind_of(device.name, result.dtype, result.shape)
+        last = places[program.outputs[0]]
+        constants = [weight.array for weight in program.weights.values()]
 
         def call(operands: Sequence[Tensor]) -> object:
             arrays = [*map(_array_of, operands), *constants]
@@ -177,6 +178,14 @@ class _Call:
 
         alone = len(calls) == 1 and calls[0][1] == list(range(last)) and not constants
         return {1: unary, 2: binary}.get(last, call) if alone else call
+
+
+def _exposes_a_constant(value: Value, built: BuiltGraph) -> bool:
+    """Whether a write to this result, by way of DLPack, would change what later calls give."""
+    while value.producer and value.producer.operator.fusion is Fusion.VIEW:
+        value = value.producer.inputs[0]
+    weight = built.weights.get(value)
+    return weight is not None and not (isinstance(weight.array, np.ndarray) and not weight.array.flags.writeable)
 
 
 _array_of = attrgetter("_array")

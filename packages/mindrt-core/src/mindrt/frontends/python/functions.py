@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple, Unpack, cast, overload
 
 import numpy as np
 
 from mindrt.actors.actor_set import ActorSet
-from mindrt.actors.any_type import AnyTypeKernelActor, Key
-from mindrt.actors.factory import Program
+from mindrt.actors.any_type import AnyTypeKernelActor
+from mindrt.actors.linking import link
 from mindrt.caching import OnceCache
 from mindrt.compiler.pipeline import Compiler
 from mindrt.compiler.templates import input_for
@@ -29,10 +29,13 @@ from mindrt.frontends.python.promotion import dtype_of
 from mindrt.frontends.python.tracing import NeedsArguments, Traced, is_tracing
 from mindrt.frontends.python.trees import Container, Fixed, Structure, flatten, rebuild, rebuild_call
 from mindrt.hooks.observer import Observer, check_observers
-from mindrt.hooks.registry import Registry
+from mindrt.hooks.setup import Setup
 from mindrt.ir import Builder, Demand, Graph, Value, dtypes, printable
 from mindrt.ir.signature import TensorType
 from mindrt.options import OptionKeywords, Options
+from mindrt.program import table
+from mindrt.program.report import report_variants
+from mindrt.program.table import Key, Program, Template
 from mindrt.serving.feeds import to_device
 from mindrt.serving.runner import Runner, Stats
 from mindrt.serving.tensor import Tensor
@@ -65,13 +68,22 @@ def jit(function: Callable[..., object] | None = None, /, **options: Unpack[Opti
     It takes `load`'s options. Without `device`, it runs where its Tensor arguments are.
     """
     settings = Options.from_keywords(**options)
+    if settings.cache is not None:
+        raise InputError("jit takes no cache: a Python function has no bytes by which to know it again.")
     make = partial(Function, options=settings, follows_tensors="device" not in options)
     return make if function is None else make(function)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _TracedActors(ActorSet):
-    results: Structure
+class _TracedProgram(Program):
+    results: Structure = None
+
+
+class _Specialiser(NamedTuple):
+    """The actor for one form of call, and the names of its inputs."""
+
+    actor: AnyTypeKernelActor
+    names: Sequence[str]
 
 
 class _Form(NamedTuple):
@@ -97,7 +109,7 @@ class Function:
         update_wrapper(self, function)
         self._function, self._options, self._follows_tensors = function, options, follows_tensors
         self._runners = OnceCache[Runner](_MOST_DEVICES)
-        self._actors = OnceCache[AnyTypeKernelActor[_TracedActors]](_MOST_SIGNATURES)
+        self._actors = OnceCache[_Specialiser](_MOST_SIGNATURES)
         self._needed = OnceCache[set[int]](_MOST_SIGNATURES)
         """For each structure of the arguments, the positions of the numbers among its leaves that Python has needed."""
 
@@ -137,7 +149,8 @@ class Function:
 
     def explain(self) -> str:
         """The kernels of each graph that has been compiled so far."""
-        return "\n".join(printable(line) for actor in self._actors.values() for line in actor.describe())
+        reports = (report_variants(actor.name, actor.template.variants.items()) for actor, _ in self._actors.values())
+        return "\n".join(printable(line) for report in reports for line in report.lines())
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self, instance)
@@ -153,12 +166,11 @@ class Function:
         options = self._options
         devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor) and self._follows_tensors)
         device = next(devices, options.device)
-        return self._runners.get(
-            device, lambda: Runner(Compiler(Registry(options.plugins), replace(options, device=device)))
-        )
+        return self._runners.get(device, lambda: Runner(Setup(replace(options, device=device))))
 
-    def _make_actor(self, form: _Form) -> AnyTypeKernelActor[_TracedActors]:
-        compiler, names = form.runner.compiler_for(form.unfused), _names_of_leaves(self._function, form.structure)
+    def _make_actor(self, form: _Form) -> _Specialiser:
+        compiler = Compiler(form.runner.setup, unfused=form.unfused)
+        names = _names_of_leaves(self._function, form.structure)
         positions = [position for position, role in enumerate(form.leaves) if not isinstance(role, Fixed)]
         parameters = [Value(None, names[position]) for position in positions]
 
@@ -172,15 +184,13 @@ class Function:
                 results, shape = flatten(self._function(*arguments, **keywords), is_result)
                 return builder.finish(map(value_of, results)), shape
 
-        def compile(traced: tuple[Graph, Structure]) -> tuple[Program, Structure]:
-            return compiler.compile(traced[0]), traced[1]
+        def compile(traced: tuple[Graph, Structure]) -> Program:
+            return _TracedProgram(**vars(compiler.program_of(traced[0])), results=traced[1])
 
-        def schedule(compiled: tuple[Program, Structure]) -> _TracedActors:
-            actors = compiler.schedule(compiled[0])
-            return _TracedActors(actors.entry, actors.actors, actors.exit, compiled[1])
-
+        template = Template((Demand.RANK,) * len(parameters), trace, compile, OnceCache(table.MOST_VARIANTS))
         name = getattr(self._function, "__qualname__", "the function")
-        return AnyTypeKernelActor(name, parameters, (), [Demand.RANK] * len(parameters), trace, compile, schedule)
+        actor = AnyTypeKernelActor(name, range(len(parameters)), (), template, link)
+        return _Specialiser(actor, [value.name for value in parameters])
 
 
 def _is_number(part: object) -> bool:
@@ -198,21 +208,23 @@ def _roles(leaves: Sequence[object], needed: set[int]) -> tuple[Fixed | bool, ..
 
 def _launch(
     runner: Runner,
-    actor: AnyTypeKernelActor[_TracedActors],
+    specialiser: _Specialiser,
     feeds: Sequence[object],
     timeout: float | None,
     observers: Sequence[Observer],
 ) -> object:
-    context, chosen = runner.open(timeout), []
+    context = runner.open(timeout)
+    chosen = []
 
-    def start() -> tuple[ActorSet, list[DeviceTensor]]:
-        device, pairs = runner.compiler.device, zip(actor.inputs, feeds, strict=True)
-        inputs = [to_device(value.name, feed, _ANY, device, device) for value, feed in pairs]
-        chosen.append(actor.specialise(inputs, context))
+    def start(_: bool) -> tuple[ActorSet, list[DeviceTensor]]:
+        device = runner.setup.device
+        pairs = zip(specialiser.names, feeds, strict=True)
+        inputs = [to_device(name, feed, _ANY, device, device) for name, feed in pairs]
+        chosen.append(specialiser.actor.specialise(inputs, context))
         return chosen[0], inputs
 
     results = runner.run(context, start, observers, to_host=False)
-    return rebuild(chosen[0].results, iter(results))
+    return rebuild(cast("_TracedProgram", chosen[0].program).results, iter(results))
 
 
 def _names_of_leaves(function: Callable[..., object], call: Structure) -> list[str]:

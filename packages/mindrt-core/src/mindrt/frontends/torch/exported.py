@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 import sympy
 import torch
@@ -44,6 +46,8 @@ class ExportedSource:
     A Model has no state. So a buffer that the program updates is an input, and like an input that it updates in place,
     has an output called `updated_<name>`.
     """
+
+    external_files: Mapping[str, os.stat_result] = MappingProxyType({})
 
     def __init__(self, program: ExportedProgram, size_names: Mapping[str, str] | None = None) -> None:
         try:

@@ -17,7 +17,7 @@ from mindrt_cpu.native.loops.steps import Point, element_of, needed_for
 from mindrt_cpu.native.loops.traversal import WIDEST_VECTOR, Visit, for_rows, for_vectors, vector_widths
 from mindrt_cpu.native.program import KernelCode
 from mindrt_cpu.native.segments import MOST_SEGMENTS, swept_segments
-from mindrt_cpu.native.status import SHARED_BYTES
+from mindrt_cpu.runtime.words import SHARED_BYTES
 
 Reductions: TypeAlias = dict[int, loops.Reduce]
 """By their steps' numbers."""

@@ -38,6 +38,7 @@ from mindrt_cpu.native.products.tile import FOUR_BYTES, Rows
 from mindrt_cpu.native.program import Held, KernelCode, View
 from mindrt_cpu.native.site import Operand, Site
 from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.host import can_run
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,8 @@ def is_available(compiler: Compiler) -> bool:
         function = compiler.routine(_Trial())
     except RuntimeError:
         return False
+    if not can_run(compiler.target):
+        return True
     left = np.array([255, 254, 128, 1], np.uint8).view(compiler.target.dot_dtype or np.uint8)
     right = np.array([-128, -127, 127, 3] if compiler.target.dot_dtype else [-64, -64, 127, 1], np.int8)
     trial = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(function.address)

@@ -22,8 +22,10 @@ from mindrt_cpu.native.loops.arithmetic import converted
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.tile import depths_per_step
-from mindrt_cpu.native.program import Description, Held, KernelCode, Passed, View, compile_program
-from mindrt_cpu.native.tape import Place, Step, Tape, TapeFault
+from mindrt_cpu.native.program import Description, Held, KernelCode, Passed, View, compile_call
+from mindrt_cpu.native.walker import machinery
+from mindrt_cpu.runtime.host import can_run, host_target
+from mindrt_cpu.runtime.tape import Tape, TapeFault
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 16 << 20
@@ -87,8 +89,9 @@ class Packer:
 
     def run(self, description: Description) -> None:
         """Run a kernel now. It holds all its memory, and its sizes are known."""
-        step = Step(compile_program(description, self.compiler), lambda buffer: Place(buffer.index))
-        Tape([step], self.compiler).run(array("q", [0]), (), self._threads, check=lambda: None)
+        compiler = self.compiler if can_run(self.target) else Compiler(host_target(self.target.name))
+        tape = Tape([compile_call(description, compiler)], machinery(compiler))
+        tape.run(array("q", [0]), (), self._threads, check=lambda: None)
 
     def _room_for(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
         (*batch, depth, columns), width = matrices.shape, self.target.panel_width

@@ -1,0 +1,31 @@
+"""Fills a folder ahead of time, for this machine or for others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from mindrt.hooks.setup import Setup
+from mindrt.loading.builds import PLAIN, ModelCompiler, read_source
+from mindrt.loading.cached import CachedModel, folder_at
+from mindrt.options import Options
+from mindrt.program.folder import Saved
+from mindrt.program.table import Program
+
+
+def compile_ahead(source: object, options: Options, folder: Path, targets: Sequence[str | None]) -> list[Saved]:
+    """An entry for each target, where None is this machine's. Unlike `load`, it raises if one cannot be saved.
+
+    Each gets the any-type variants that runs on this machine have left in the folder.
+    """
+    setups = [Setup(options, target) for target in targets]
+    here = CachedModel(source, Setup(options), folder_at(folder)).open()
+    return [_compile_for(source, setup, folder, here and here.program) for setup in setups]
+
+
+def _compile_for(source: object, setup: Setup, folder: Path, like: Program | None) -> Saved:
+    cached = CachedModel(source, setup, folder_at(folder))
+    compiler = ModelCompiler(setup, partial(cached.read_source, partial(read_source, setup)))
+    signature, program, _ = compiler.compile_call(PLAIN, like)
+    return cached.save(signature, program)
