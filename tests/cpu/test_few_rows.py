@@ -130,6 +130,11 @@ CASES = {
         ["uint8[n, k]", "int8[k, m]"],
         lambda: [integers(3, 200_001, dtype="B"), integers(200_001, 5, dtype="b")],
     ),
+    "pool": (
+        functools.partial(window, op.max_pool, window=(50, 50)),
+        ["float32[1, 165, h, w]"],
+        lambda: [floats(1, 165, 50, 51)],
+    ),
     "convolution": (
         functools.partial(window, op.convolution),
         ["float32[1, 8, h, w]", "float32[3, 8, 111, 111]"],
@@ -180,6 +185,11 @@ def apart():
 
 
 ONE_CHUNK = {
+    "pool": (
+        functools.partial(window, op.sum_pool, window=(300, 300)),
+        ["float32[1, 16, h, w]"],
+        lambda: [np.zeros((1, 16, 300, 460), "f")],
+    ),
     "running product": (lambda x: op.cumulative_product(x, axis=0), ["float32[n]"], lambda: [np.ones(1 << 20, "f")]),
     "top-k": (lambda x: op.top_k.many(x, axis=0, count=3), ["float32[n]"], lambda: [floats(LONG)]),
     "softmax": (lambda x: op.softmax(x, axes=(0,)), ["float32[n]"], lambda: [floats(1 << 20)]),

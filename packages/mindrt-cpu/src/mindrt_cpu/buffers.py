@@ -24,7 +24,7 @@ _MOST_KEPT = 256 << 20
 @dataclass(slots=True)
 class _Block:
     memory: memoryview
-    mark_idle: Callable[[object], None]
+    mark_idle: Callable[[object], object]
     """Called when its array goes. It is built-in code: Python discards a Ctrl-C that arrives in a finaliser."""
     array: weakref.ref[Array] | None = None
 

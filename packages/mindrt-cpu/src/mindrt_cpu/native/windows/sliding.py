@@ -32,7 +32,14 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.program import KernelCode, View, unravel
-from mindrt_cpu.native.windows.geometry import ADDRESSES_AT_A_TIME, Image, list_addresses, list_positions, product
+from mindrt_cpu.native.windows.geometry import (
+    ADDRESSES_AT_A_TIME,
+    Image,
+    Records,
+    list_addresses,
+    list_positions,
+    product,
+)
 
 MOST_SHARED_CHANNELS = 16384
 """In an input whose channels each go to several filters, or are summed with others."""
@@ -42,10 +49,13 @@ _SEGMENT = 168
 _MOST_SEGMENTS = 64
 """In a chunk."""
 _MOST_UNROLLED = 7
-_LEAST_FILTERS, _MOST_FILTERS = 32, 256
+_LEAST_FILTERS = 32
+_MOST_FILTERS = 256
 _BLOCK_ELEMENTS = 5000
 """About how many inputs one sweep may read for a block of filters, so that they stay in the level-1 cache."""
 _LEAST_WORK = 50_000
+_CHECKPOINT_WORK = 1 << 23
+"""Both count the inputs that are added to a total."""
 _CHUNKS_PER_THREAD = 8
 
 
@@ -148,44 +158,69 @@ class Sliding:
     note = "sliding"
 
     def emit(self, k: KernelCode) -> None:
-        (*outer, last), filters, sweep = self.image.spans(k), k.size(self.filters), self.sweep
-        lines, together = product(k.index(1), (span.window for span in outer)), self.lanes.results
+        *outer, last = self.image.spans(k)
+        filters = k.size(self.filters)
+        sweep = self.sweep
+        together = self.lanes.results
+        lines = product(k.index(1), (span.window for span in outer))
+        depth = lines * (sweep.window * self.lanes.channels)
+        breadth = self._breadth(k, lines)
         extents = [k.size(self.image.batch), *(span.count for span in outer), ceil_divide(last.count, _SEGMENT)]
-        rows = product((filters > 0).to(INT64), extents)
-        work = minimum(last.count, _SEGMENT) * filters * lines * (sweep.window * self.lanes.channels)
-        height = clamp(
-            rows // (k.threads * _CHUNKS_PER_THREAD), ceil_divide(k.index(_LEAST_WORK), work), _MOST_SEGMENTS
-        )
-        (band,) = k.split(ceil_divide(rows, height))
-        places = list_positions(k, extents, band * height, minimum(rows - band * height, height), _MOST_SEGMENTS)
+        places, own_filters = self._split(k, extents, minimum(last.count, _SEGMENT) * filters * depth, breadth)
 
-        table, breadth = k.scratch(INT64, _MOST_ADDRESSES), self._breadth(k, lines)
+        table = k.scratch(INT64, _MOST_ADDRESSES)
         padding = self._padding(k, minimum(breadth + 2 * self.lanes.filters, filters))
-        with k.loop(0, places.count) as row, k.blocks(0, filters, breadth) as (start, length):
+        done = k.variable(0)
+        with k.loop(0, places.count) as row, k.blocks(*own_filters, breadth) as (start, length):
             # The last vector overlaps its neighbour, so nothing past the filters is touched.
-            start, length = minimum(start, filters - together), maximum(length, together)
-            (*line, segment), channel = places[row], self.lanes.first_channel(start)
-            first, end = segment * _SEGMENT, minimum(segment * _SEGMENT + _SEGMENT, last.count)
+            start = minimum(start, filters - together)
+            length = maximum(length, together)
+            *line, segment = places[row]
+            channel = self.lanes.first_channel(start)
+            first = segment * _SEGMENT
+            end = minimum(first + _SEGMENT, last.count)
             self._list_inputs(k, table, lines, [*line, first], end, channel, padding)
-            with k.loop(first, end, sweep.pixels) as pixel, k.loop(0, length, together) as offset:
-                filter = start + minimum(offset, length - together)
-                addresses = table + (pixel - first) * sweep.stride
-                totals = self._sum(k, addresses, lines, filter, self.lanes.first_channel(filter) - channel)
-                for number, total in enumerate(totals):
-                    with k.when(pixel + number < end, likely=True):
-                        self.epilogue.finish(k, (*line, pixel + number, filter), self._result(total.get()), None)
+            work = depth * length * sweep.pixels
+            with k.loop(first, end, sweep.pixels) as pixel:
+                k.checkpoint_every(_CHECKPOINT_WORK, done, work)
+                done += work
+                with k.loop(0, length, together) as offset:
+                    filter = start + minimum(offset, length - together)
+                    addresses = table + (pixel - first) * sweep.stride
+                    totals = self._sum(k, addresses, lines, filter, self.lanes.first_channel(filter) - channel)
+                    for number, total in enumerate(totals):
+                        with k.when(pixel + number < end, likely=True):
+                            self.epilogue.finish(k, (*line, pixel + number, filter), self._result(total.get()), None)
+
+    def _split(
+        self, k: KernelCode, extents: list[Value], row_work: Value, breadth: Value
+    ) -> tuple[Records, tuple[Value, Value]]:
+        """This chunk's rows, and its range of the filters: all of them, unless rows are too few for the threads."""
+        filters = k.size(self.filters)
+        rows = product((filters > 0).to(INT64), extents)
+        least = ceil_divide(k.index(_LEAST_WORK), row_work)
+        height = clamp(rows // (k.threads * _CHUNKS_PER_THREAD), least, _MOST_SEGMENTS)
+        bands = ceil_divide(rows, height)
+        blocks = ceil_divide(filters, breadth)
+        parts = clamp(row_work // _LEAST_WORK, 1, minimum(ceil_divide(k.threads, maximum(bands, 1)), blocks))
+        band, part = k.split(bands, parts)
+        start, stop = (minimum(blocks * it // parts * breadth, filters) for it in (part, part + 1))
+        places = list_positions(k, extents, band * height, minimum(rows - band * height, height), _MOST_SEGMENTS)
+        return places, (start, stop)
 
     def _breadth(self, k: KernelCode, lines: Value) -> Value:
         """The filters in a block. The table points to its first channel, and the others must follow that directly."""
         if not self.image.has_adjacent_channels:
             return k.index(1)
-        filters, unit = k.size(self.filters), max(self.lanes.count, 16)
+        filters = k.size(self.filters)
+        unit = max(self.lanes.count, 16)
         most = clamp(_BLOCK_ELEMENTS // (lines * self.sweep.reach) & -_LEAST_FILTERS, _LEAST_FILTERS, _MOST_FILTERS)
         return (ceil_divide(filters, ceil_divide(filters, most)) + unit - 1) & -unit
 
     def _padding(self, k: KernelCode, filters: Value) -> Pointer:
         """A pixel that changes no total, with the channels of so many filters."""
-        zero, lanes = self.image.zero, k.target.lanes
+        zero = self.image.zero
+        lanes = k.target.lanes
         padding = k.scratch(self.image.view.element, MOST_SHARED_CHANNELS + lanes)
         least = k.constant(max(self.combine.identity, padding.element.limits[0]), padding.element.computed)
         neutral = zero.at(k).load() if zero else least
@@ -197,7 +232,10 @@ class Sliding:
         self, k: KernelCode, table: Pointer, lines: Value, first: list[Value], end: Value, channel: Value, pad: Pointer
     ) -> None:
         """For the results from the position `first` to `end` along the last axis."""
-        spans, (batch, *position), view, sweep = self.image.spans(k), first, self.image.view, self.sweep
+        spans = self.image.spans(k)
+        batch, *position = first
+        view = self.image.view
+        sweep = self.sweep
         image = view.at(k, batch) + channel * k.stride(view.strides[-1])
         count = (end - position[-1] - 1) / sweep.pixels * sweep.pixels * sweep.stride + sweep.reach
         with k.loop(0, lines) as line:
@@ -208,7 +246,8 @@ class Sliding:
 
     def _sum(self, k: KernelCode, table: Pointer, lines: Value, filter: Value, offset: Value) -> list[Variable]:
         """One sweep's totals for a vector, whose channels start `offset` after those that the table points to."""
-        sweep, lanes = self.sweep, self.lanes
+        sweep = self.sweep
+        lanes = self.lanes
         zero = self.image.zero.at(k).load().to(FLOAT32) if self.image.zero else None
         # The greatest of some bytes is a byte.
         element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
