@@ -1,16 +1,14 @@
-"""MiniLM inside a server: under load from many threads, over many requests, idle, and against a deadline."""
+"""MiniLM inside a server: under load from many threads, over many requests, idle, and against deadlines and Ctrl-C."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 import mindrt
-from benchmarks import zoo
+from benchmarks import stopping, zoo
 from benchmarks.processes import isolated
 from benchmarks.section import Settings, Table
 
@@ -37,7 +35,22 @@ def measure(settings: Settings) -> Iterator[Table]:
     table.rows.append(
         ["A 50 ms deadline on 64 x 128, the latest of 5", f"raised after {1e3 * raised:.0f} ms", "within 250 ms"]
     )
+    sent = 5000 // scale
+    outcome = isolated(stopping.interrupts, settings.threads, sent)
+    summary = f"{outcome.lost} lost, {outcome.leaks} changed `bytes_held`, {outcome.megabytes:+.1f} MB resident"
+    table.rows.append([f"{sent:,} interrupts during runs", summary, "none lost, nothing leaked"])
+    if outcome.lost or outcome.leaks:
+        table.faults.append(f"interrupts: {summary}")
     yield table
+    yield kernel_deadlines(settings)
+
+
+def kernel_deadlines(settings: Settings) -> Table:
+    note = "The target is 150 ms. Unless it is marked, a kernel was still running after a second."
+    table = Table("A 50 ms deadline inside one kernel", ["Kernel", "Raised after (ms)"], note=note)
+    for name, (delay, is_long) in isolated(stopping.deadlines, settings.threads, settings.quick).items():
+        table.rows.append([name if is_long else f"{name} (under a second)", None if delay is None else 1e3 * delay])
+    return table
 
 
 def request(seed: int) -> dict[str, np.ndarray]:
@@ -78,16 +91,19 @@ def under_load(threads: int, count: int) -> Counter[str]:
 
 
 def memory_over_time(threads: int, *marks: int) -> list[float]:
-    model, readings = mindrt.load(zoo.path("minilm"), threads=threads), []
+    model = mindrt.load(zoo.path("minilm"), threads=threads)
+    readings = []
     for seed in range(1, max(marks) + 1):
         model.run(request(seed))
         if seed in marks:
-            readings.append(int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6)
+            readings.append(stopping.resident_megabytes())
     return readings
 
 
 def idle_and_deadline(threads: int) -> tuple[float, float]:
-    model, feeds, delays = mindrt.load(zoo.path("minilm"), threads=threads), zoo.feeds("minilm", 64, 128), []
+    model = mindrt.load(zoo.path("minilm"), threads=threads)
+    feeds = zoo.feeds("minilm", 64, 128)
+    delays = []
     for _ in range(5):
         start = time.perf_counter()
         try:
