@@ -109,12 +109,15 @@ def describe(steps, outputs):
 def check(seed):
     """A report on the program of this seed, if it shows a fault."""
     program = generate(seed)
-    for way, options in (FUSED | UNFUSED if seed % 4 == 0 else FUSED).items():
-        options = {
-            **options,
-            "strategy": "per-kernel" if seed % 5 == 0 else "merged",
-            "threads": 1 if seed % 3 else None,
-        }
+    # Winograd's method spreads a NaN or an infinity over its tile, as the manual says.
+    images = (step.operands[0] for step in program.steps if step.node.op_type in ("Conv", "ConvTranspose"))
+    common = {
+        "device_options": {"winograd": all(image.satisfies(np.isfinite) for image in images)},
+        "strategy": "merged" if seed % 5 else "per-kernel",
+        "threads": 1 if seed % 3 else None,
+    }
+    for way, own in (FUSED | UNFUSED if seed % 4 == 0 else FUSED).items():
+        options = common | own
         if program.outputs and (fault := fault_in(program.steps, program.outputs, options)):
             steps, outputs = reduce(program.steps, program.outputs, options)
             return f"seed {seed}, {way}: {fault_in(steps, outputs, options) or fault}\n{describe(steps, outputs)}"

@@ -110,6 +110,15 @@ def test_a_large_bound_is_no_infinity(start, stop, step, options):
         assert_same(compiled.run(empty(size)).values(), [empty(size)["x"][:, start:stop:step]])
 
 
+@pytest.mark.parametrize(("step", "times"), [(2**63 - 1, 1), (2**47, 1), (1000, 7)])
+def test_a_step_that_is_never_taken_may_be_of_any_length(step, times, options):
+    steps = " ".join(f"x{index + 1} = Slice(x{index}, first, end, first, step)" for index in range(times))
+    constants = CONSTANTS.replace("<", f"<int64[1] step = {{{step}}},")
+    source = model(f"g (float[rows, columns] x0) => (y) {constants} {{ {steps}  y = Neg(x{times}) }}")
+    x = np.arange(140_000, dtype=np.float32).reshape(2, -1)
+    assert_same(run(source, {"x0": x}, **options), [-x[:1]])
+
+
 def test_a_traced_size_is_a_python_number(options):
     hashed = mindrt.jit(lambda x: x + x.shape[0] * 6364136223846793005**2 % 100, **options)
     shifted = mindrt.jit(lambda x: x + x.shape[0] * 20, **options)

@@ -216,8 +216,7 @@ def _apply_to_elements(node: Node, rule: Callable[..., Array | Dim | None], know
 
     try:
         if node.operator.fusion is Fusion.ELEMENTWISE:
-            each: Array = np.frompyfunc(partial(overflow.follow, combine, dtype), len(known), 1)(*known)
-            return each
+            return np.asarray(np.frompyfunc(partial(overflow.follow, combine, dtype), len(known), 1)(*known), object)
         if node.operator.fusion is Fusion.REDUCTION:
             return overflow.follow(reduce, dtype, *known[0].flat)
     except _Declined:
@@ -230,9 +229,10 @@ class _Declined(Exception):
 
 
 def _only(result: Array | Dim | None) -> Dim:
-    if result is None or np.size(result) != 1:
+    elements = np.asarray(result, object)
+    if result is None or elements.size != 1:
         raise _Declined
-    element: Dim = np.asarray(result, object).item()
+    element: Dim = elements.item()
     return element
 
 

@@ -21,7 +21,7 @@ from mindrt.ir import (
     operator,
     require,
 )
-from mindrt.ir.expressions import bounds_of
+from mindrt.ir.expressions import LARGEST_SIZE, bounds_of, terms_of
 from mindrt.operators.elementwise import add, cast, multiply
 from mindrt.operators.rules import (
     common_dtype,
@@ -102,7 +102,15 @@ def _(x: Array, *, starts: tuple[int, ...], shape: tuple[int, ...], steps: tuple
 @strided_slice.on_views
 def _(x: View, *, starts: Shape, shape: Shape, steps: Shape) -> View:
     offset = sum((start * stride for start, stride in zip(starts, x.strides, strict=True)), x.offset)
-    return View(shape, tuple(step * stride for step, stride in zip(steps, x.strides, strict=True)), offset)
+    return View(shape, tuple(map(_stepped, x.strides, steps, shape)), offset)
+
+
+def _stepped(stride: Dim, step: Dim, size: Dim) -> Dim:
+    """A step may be of any length along an axis where it is never taken, and a stride must still fit 64 bits."""
+    product = step * stride
+    most = LARGEST_SIZE if isinstance(product, int) else 2**62 // LARGEST_SIZE
+    is_safe = isinstance(step, int) and all(abs(times) <= most for times in terms_of(product).values())
+    return product if step in (1, -1) or is_safe else dims.select(dims.less(1, size), product, 0)
 
 
 @operator()
