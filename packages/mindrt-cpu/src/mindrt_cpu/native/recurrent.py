@@ -108,7 +108,8 @@ class Recurrence:
             block, part = divmod(task, parts)
             step, within = divmod(stage - 1, len(stages))
             first_row = block * height
-            first, last = panels * part // parts, panels * (part + 1) // parts
+            first = panels * part // parts
+            last = panels * (part + 1) // parts
             with k.loop(first, last) as number:
                 k.checkpoint_every(_CHECKPOINT_WORK, (number - first) * panel_work, panel_work)
                 # Every other step goes backwards, and so starts on the weights that are still in the cache.

@@ -360,7 +360,8 @@ class _Line:
 def _describe(site: Site) -> list[Description]:
     (source,) = site.operands
     axis = cast("int", site.attributes["axis"])
-    outer, inner = dims.product(source.shape[:axis]), dims.product(source.shape[axis + 1 :])
+    outer = dims.product(source.shape[:axis])
+    inner = dims.product(source.shape[axis + 1 :])
     lines = _Lines(source.view.memory, outer, source.shape[axis], inner)
     result = site.output(0).memory
     if site.operator in _TOTALS:

@@ -158,8 +158,10 @@ class TransposingLoops:
         *position, row_block, column_block = k.split(
             *outer, ceil_divide(rows, _TURNED_ROWS), ceil_divide(columns, _TURNED_COLUMNS)
         )
-        top, left = row_block * _TURNED_ROWS, column_block * _TURNED_COLUMNS
-        height, breadth = minimum(rows - top, _TURNED_ROWS), minimum(columns - left, _TURNED_COLUMNS)
+        top = row_block * _TURNED_ROWS
+        left = column_block * _TURNED_COLUMNS
+        height = minimum(rows - top, _TURNED_ROWS)
+        breadth = minimum(columns - left, _TURNED_COLUMNS)
         plane = Point(k, self.body, dict(enumerate(position)))
         turned = {}
         for number, load in _crossing_loads(nest, across).items():

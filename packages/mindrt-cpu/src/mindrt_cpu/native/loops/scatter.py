@@ -43,7 +43,8 @@ class Scatter:
 
     def emit(self, k: KernelCode) -> None:
         extents = [k.size(it) for it in self.shape]
-        outer, inner = extents[: self.axis], extents[self.axis :]
+        outer = extents[: self.axis]
+        inner = extents[self.axis :]
         rows, length = (math.prod(it, start=k.index(1)) for it in (outer, inner))
         with k.when(length >= _LONG_ROW):
             self._emit_long(k, outer, inner, rows)

@@ -237,7 +237,8 @@ class Attention:
             present = minimum(lane, lanes.count - 1)
             position = (lanes.batch, lanes.head(present), lanes.query(present))
             starts[lane], ends[lane] = band.bounds(k, position, first, count)
-        start, end = starts.load(width), ends.load(width)
+        start = starts.load(width)
+        end = ends.load(width)
         with k.loop(0, count) as key:
             within = (start <= key.to(INT32)) & (end > key.to(INT32))
             row = key * width

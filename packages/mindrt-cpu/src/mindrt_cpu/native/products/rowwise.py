@@ -40,8 +40,10 @@ class _Dots:
     def emit(self, k: Code) -> None:
         sums_address, row_address, matrix_address, stride, depth, columns = k.parameters(6)
         sums, row = (k.pointer(it, self.element.computed) for it in (sums_address, row_address))
-        lanes, matrix = k.target.lanes * 32 // sums.element.bits, k.pointer(matrix_address, self.element)
-        streams, whole = min(_STREAMS, lanes), depth & -lanes
+        lanes = k.target.lanes * 32 // sums.element.bits
+        matrix = k.pointer(matrix_address, self.element)
+        streams = min(_STREAMS, lanes)
+        whole = depth & -lanes
         with k.loop(0, columns, streams) as first:
             starts = [(matrix + minimum(first + it, columns - 1) * stride).pinned() for it in range(streams)]
             totals = [k.variable(k.constant(0, sums.element.times(lanes))) for _ in starts]
@@ -64,7 +66,8 @@ def _sum_each(vectors: list[Value]) -> Value:
     block = 1
     while len(vectors) > 1:
         pairs = (swap_blocks(first, second, block) for first, second in zip(vectors[::2], vectors[1::2], strict=True))
-        vectors, block = [upper + lower for upper, lower in pairs], block * 2
+        vectors = [upper + lower for upper, lower in pairs]
+        block = block * 2
     return vectors[0]
 
 
@@ -77,8 +80,10 @@ class _Combination:
     def emit(self, k: Code) -> None:
         sums_address, row_address, matrix_address, stride, depth, columns = k.parameters(6)
         sums, row = (k.pointer(it, self.element.computed) for it in (sums_address, row_address))
-        lanes, matrix = k.target.lanes * 32 // sums.element.bits, k.pointer(matrix_address, self.element)
-        whole_depth, whole_columns = depth & -_STREAMS, columns & -lanes
+        lanes = k.target.lanes * 32 // sums.element.bits
+        matrix = k.pointer(matrix_address, self.element)
+        whole_depth = depth & -_STREAMS
+        whole_columns = columns & -lanes
         for streams, start, stop in ((_STREAMS, k.index(0), whole_depth), (1, whole_depth, depth)):
             with k.loop(start, stop, streams) as first:
                 factors = [row[first + it].broadcast(lanes) for it in range(streams)]

@@ -57,7 +57,8 @@ class DirectConvolution:
         spans = image.spans(k)
         width = k.target.panel_width
         batch, channels, filters = map(k.size, (image.batch, image.channels, self.filters))
-        counts, window = [span.count for span in spans], [span.window for span in spans]
+        counts = [span.count for span in spans]
+        window = [span.window for span in spans]
         depth = product(channels, window)
         paired = depths_per_step(image.view.element)
         steps = ceil_divide(depth, paired)

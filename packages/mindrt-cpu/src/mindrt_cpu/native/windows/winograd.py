@@ -47,8 +47,10 @@ MOST_CHANNELS = 1024
 MOST_POINTS = 36
 _TRANSFORMED_ELEMENTS = 300_000
 """The room for a block's transformed inputs."""
-_BLOCK_TILES, _MOST_TILES = 24, 32
-"""Each block reads all the weights, which fewer tiles would not repay. More would leave the level-2 cache."""
+_BLOCK_TILES = 24
+"""Each block reads all the weights, which fewer tiles would not repay."""
+_MOST_TILES = 32
+"""More would leave the level-2 cache."""
 _GROUP_COLUMNS = 32
 """Filters whose results are transformed back together."""
 _CHECKPOINT_COLUMNS = 256
@@ -84,9 +86,13 @@ class _Block:
     """One chunk's tiles, and its range of the filters."""
 
     def __init__(self, k: KernelCode, convolution: WinogradConvolution) -> None:
-        self.k, self.convolution, self.tilings = k, convolution, convolution.tilings
-        self.spans, self.channels = convolution.image.spans(k), k.size(convolution.image.channels)
-        self.points, self.area = _points(self.tilings), math.prod(it.results for it in self.tilings)
+        self.k = k
+        self.convolution = convolution
+        self.tilings = convolution.tilings
+        self.spans = convolution.image.spans(k)
+        self.channels = k.size(convolution.image.channels)
+        self.points = _points(self.tilings)
+        self.area = math.prod(it.results for it in self.tilings)
         self.pitch = (ceil_divide(self.channels, _LINE) | 1) * _LINE
         # Tiles that interleave under a dilation are neighbours in this grid: [batch, (run, residue) for each axis].
         grid = [k.size(convolution.image.batch)]
@@ -96,7 +102,8 @@ class _Block:
         self.tiles = list_positions(k, grid, first_tile, self.count, _MOST_TILES)
         self.pixels = Records.with_room(k, _MOST_TILES * self.area + 1, 2 + len(self.spans))
         """The results that exist: each one's number among all those of the block's tiles, and its position."""
-        self.inputs, self.inputs_step = k.scratch(FLOAT32, _TRANSFORMED_ELEMENTS), (self.count | 1) * self.pitch
+        self.inputs = k.scratch(FLOAT32, _TRANSFORMED_ELEMENTS)
+        self.inputs_step = (self.count | 1) * self.pitch
         self.products = k.scratch(FLOAT32, self.points * (_MOST_TILES + 1) * _GROUP_COLUMNS)
         self.products_step = (self.count | 1) * k.target.panel_width
 
@@ -105,11 +112,14 @@ class _Block:
 
         Chunks that share tiles transform them again, so the filters are split only to give every thread a chunk.
         """
-        k, filters, each = self.k, self.k.size(self.convolution.filters), self.pitch * self.points
+        k = self.k
+        filters = self.k.size(self.convolution.filters)
+        each = self.pitch * self.points
         # Among few blocks, a handful of tiles over do not deserve another.
         height = select(tiles < _BLOCK_TILES * k.threads * 2, _MOST_TILES, _BLOCK_TILES)
         height = minimum(height, _TRANSFORMED_ELEMENTS // each - 1)
-        blocks, groups = ceil_divide(tiles, height), ceil_divide(filters, _GROUP_COLUMNS)
+        blocks = ceil_divide(tiles, height)
+        groups = ceil_divide(filters, _GROUP_COLUMNS)
         blocks = select(blocks > k.threads, minimum(ceil_divide(blocks, k.threads) * k.threads, tiles), blocks)
         parts = minimum(ceil_divide(k.threads, blocks), groups)
         block, part = k.split(blocks, parts)
@@ -118,14 +128,13 @@ class _Block:
         return first, last - first, low, minimum(high, filters)
 
     def transform_inputs(self) -> None:
-        k, view = self.k, self.convolution.image.view
+        k = self.k
+        view = self.convolution.image.view
         zeros = k.scratch(view.element, MOST_CHANNELS)
         with k.loop(0, self.channels, k.target.lanes) as i:
             (zeros + i).store(k.constant(0, FLOAT32.times(k.target.lanes)))
-        addresses, (*outer, last) = (
-            k.stack(INT64, self.points + ADDRESSES_AT_A_TIME),
-            [it.points for it in self.tilings],
-        )
+        addresses = k.stack(INT64, self.points + ADDRESSES_AT_A_TIME)
+        *outer, last = [it.points for it in self.tilings]
         with k.loop(0, self.count) as tile:
             batch, *place = self.tiles[tile]
             axes = zip(place[::2], place[1::2], self.spans, self.tilings, strict=True)
@@ -148,17 +157,23 @@ class _Block:
     def _walk(self, corner: Sequence[Value], extents: Sequence[int]) -> Iterator[tuple[Value, list[Value]]]:
         """Loops over the leading axes of a tile. It gives a count of their turns, and the position."""
         with ExitStack() as loops:
-            turn, position = self.k.index(0), list(corner)
+            turn = self.k.index(0)
+            position = list(corner)
             for axis, extent in enumerate(extents):
                 index = loops.enter_context(self.k.loop(0, extent))
-                turn, position[axis] = turn * extent + index, corner[axis] + index * self.spans[axis].dilation
+                turn = turn * extent + index
+                position[axis] = corner[axis] + index * self.spans[axis].dilation
             yield turn, position
 
     def multiply(self, column: Value, columns: Value) -> None:
         """The products of a group of filters. Between them it asks for memory a little at a time, so never waits."""
-        k, width, height = self.k, self.k.target.panel_width, 2 * self.k.target.tile_rows
-        panels, strips = ceil_divide(columns, width), maximum((self.count + height // 2) // height, 1)
-        share, fetched = ceil_divide(self.pixels.count, strips * panels * self.points), k.variable(0)
+        k = self.k
+        width = self.k.target.panel_width
+        height = 2 * self.k.target.tile_rows
+        panels = ceil_divide(columns, width)
+        strips = maximum((self.count + height // 2) // height, 1)
+        share = ceil_divide(self.pixels.count, strips * panels * self.points)
+        fetched = k.variable(0)
         ahead_step = ceil_divide(k.index(width * FLOAT32.itemsize), ceil_divide(self.count, k.target.tile_rows))
         weights = k.memory(self.convolution.weights) + column * self.channels * self.points
         with k.loop(0, self.points) as point, k.loop(0, panels) as number, k.loop(0, strips) as strip:
@@ -166,7 +181,8 @@ class _Block:
             with k.loop(fetched.get(), stop) as pixel:
                 self._prefetch(self.pixels[pixel][1:], column)
             fetched.set(stop)
-            panel, first = weights + (point * panels + number) * self.channels * width, strip * height
+            panel = weights + (point * panels + number) * self.channels * width
+            first = strip * height
             sums = self.products + (number * self.points + point) * self.products_step + first * width
             left = Rows(self.inputs + point * self.inputs_step, self.pitch).after(first)
             upcoming = (panel + self.channels * width).cast(UINT8) + strip * 2 * ahead_step * self.channels
@@ -183,7 +199,8 @@ class _Block:
 
     def deliver(self, column: Value, columns: Value) -> None:
         k = self.k
-        results, done = k.scratch(FLOAT32, self.area * _GROUP_COLUMNS), k.variable(-1)
+        results = k.scratch(FLOAT32, self.area * _GROUP_COLUMNS)
+        done = k.variable(-1)
         with k.loop(0, self.pixels.count) as index:
             number, *pixel = self.pixels[index]
             tile, place = divmod(number, self.area)
@@ -191,7 +208,8 @@ class _Block:
                 products = self.products + tile * k.target.panel_width
                 k.call(_FromPoints(self.tilings), results, products, self.products_step, columns)
                 done.set(tile)
-            outlet, found = self.convolution.outlet, results + place * _GROUP_COLUMNS
+            outlet = self.convolution.outlet
+            found = results + place * _GROUP_COLUMNS
             with k.when(columns.equals(_GROUP_COLUMNS), likely=True):
                 outlet.epilogue.finish(k, (*pixel, column), found.load(_GROUP_COLUMNS), None)
             with k.otherwise():
@@ -201,7 +219,8 @@ class _Block:
 def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target) -> Held:
     """Filters [filters, channels, *window] at the points, as panels in the order in which the kernel reads them."""
     count, channels, *_ = filters.shape
-    matrix, width = functools.reduce(np.kron, (it.filter_matrix() for it in tilings)), target.panel_width
+    matrix = functools.reduce(np.kron, (it.filter_matrix() for it in tilings))
+    width = target.panel_width
     packed = allocate_weights((-(-count // width) * width * channels * len(matrix),), np.dtype(np.float32))
     for first in range(0, count, _GROUP_COLUMNS):
         group = filters[first : first + _GROUP_COLUMNS]
@@ -225,7 +244,8 @@ def _transform(
     write: Callable[[int, Value], None],
 ) -> None:
     """Apply a transform along each axis of a grid of vectors. A step has the axis's size before and after it."""
-    shape, lanes = [size for size, _, _ in steps], k.target.lanes
+    shape = [size for size, _, _ in steps]
+    lanes = k.target.lanes
 
     def read_from(grid: Pointer) -> Callable[[int], Value]:
         return lambda place: (grid + place * lanes).load(lanes)
@@ -235,7 +255,8 @@ def _transform(
         return [list(map(int, line)) for line in places.reshape(-1, shape[axis])]
 
     for axis, (_, size, apply) in reversed(list(enumerate(steps))):
-        before, shape[axis] = lines_along(axis), size
+        before = lines_along(axis)
+        shape[axis] = size
         # A grid does not fit the registers. Pinning its place keeps LLVM from trying, and from spilling at random.
         grid = k.stack(FLOAT32, math.prod(shape) * lanes).pinned()
         for sources, targets in zip(before, lines_along(axis), strict=True):
@@ -256,7 +277,8 @@ class _ToPoints:
 
     def emit(self, k: Code) -> None:
         target, step, table, channels = k.parameters(4)
-        addresses, lanes = k.pointer(table, INT64), k.target.lanes
+        addresses = k.pointer(table, INT64)
+        lanes = k.target.lanes
         with k.loop(0, channels, lanes) as first:
             channel = minimum(first, channels - lanes)
             transformed = k.pointer(target, FLOAT32) + channel
@@ -276,7 +298,8 @@ class _FromPoints:
 
     def emit(self, k: Code) -> None:
         target, source, step, columns = k.parameters(4)
-        lanes, width = k.target.lanes, k.target.panel_width
+        lanes = k.target.lanes
+        width = k.target.panel_width
         with k.loop(0, columns, lanes) as column:
             panel, within = divmod(column, width)
             products = k.pointer(source, FLOAT32) + panel * _points(self.tilings) * step + within
