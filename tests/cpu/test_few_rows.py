@@ -212,3 +212,13 @@ def test_a_long_chunk_has_checks_within(name, offers):
     model = load_guarded(graph_of(function, *types), threads=1)
     results(model, make_feeds())
     assert len(offers) >= 15
+
+
+@pytest.mark.parametrize("mask", [np.array([True, False]), np.float32([0, -3e38])], ids=["bool", "additive"])
+def test_the_hidden_end_of_a_long_cache_is_skipped(mask):
+    """If its NaNs were multiplied, they would reach the result."""
+    graph = graph_of(attend, "float32[1, 1, n, 16]", *["float32[1, 1, m, 16]"] * 2, f"{mask.dtype}[m]")
+    cache = np.ones((1, 1, 9000, 16), np.float32)
+    cache[:, :, 1000:] = np.nan
+    (result,) = results(load_guarded(graph), [floats(1, 1, 20, 16), cache, cache, np.repeat(mask, [100, 8900])])
+    np.testing.assert_allclose(result, 1, rtol=1e-6)

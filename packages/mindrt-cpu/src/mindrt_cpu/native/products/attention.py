@@ -36,7 +36,7 @@ from mindrt_cpu.native.products.panels import copy_rows, gather_panel
 from mindrt_cpu.native.products.running_softmax import PartialSoftmaxes, RunningSoftmax
 from mindrt_cpu.native.products.tile import Rows, multiply_panel
 from mindrt_cpu.native.program import KernelCode, View
-from mindrt_cpu.native.segments import merged_segments
+from mindrt_cpu.native.segments import merged_segments, one_segment
 
 LARGEST_HEAD = 512
 """The most elements in a query, key or value, so that a block of each fits the scratch."""
@@ -147,7 +147,11 @@ class Attention:
         total_lanes = select(self.is_thin(k), 0, k.size(self.queries) * group)
         panels = ceil_divide(total_lanes, width)
         heads = k.size(self.batch) * k.size(self.key_heads)
-        segments = merged_segments(k, panels * heads, k.size(self.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
+        # Keys under a finite mask are skipped only once a better one has been seen, which a later segment has not.
+        if self.mask and self.mask.element != BOOL:
+            segments = one_segment(k, k.size(self.keys))
+        else:
+            segments = merged_segments(k, panels * heads, k.size(self.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
         most_panels = select(segments.is_shared, 1, _MOST_PANELS)
         blocks = ceil_divide(panels, clamp(panels * heads // (k.threads * _CHUNKS_PER_THREAD), 1, most_panels))
         segment, batch, key_head, block = k.split(segments.chunks, k.size(self.batch), k.size(self.key_heads), blocks)
