@@ -1,6 +1,7 @@
 """mindrt and its peers behind one signature: from a file and a thread count to a function of feeds."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,27 @@ from benchmarks.zoo import Feeds
 Run = Callable[[Feeds], list[np.ndarray]]
 
 
+@dataclass(frozen=True)
+class Narrow:
+    """How a workload leaves float32 behind. Its peers then run with their defaults."""
+
+    precision: str | None = None
+    """mindrt's option."""
+    peers_model: str | None = None
+    """What the peers run, if they need a file of their own."""
+
+
 class Mindrt:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, narrow: Narrow | None = None) -> None:
         import mindrt
 
-        self.model = mindrt.load(path, threads=threads)
+        self.model = mindrt.load(path, threads=threads, precision=narrow and narrow.precision)
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         return list(self.model.run(feeds).values())
 
 
-def onnxruntime_session(path: Path, threads: int) -> Run:
+def onnxruntime_session(path: Path, threads: int, narrow: Narrow | None = None) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -30,16 +41,18 @@ def onnxruntime_session(path: Path, threads: int) -> Run:
     return lambda feeds: session.run(None, feeds)
 
 
-def openvino_request(path: Path, threads: int) -> Run:
+def openvino_request(path: Path, threads: int, narrow: Narrow | None = None) -> Run:
     import openvino
 
-    # Without the precision hint it computes in bfloat16 where the processor has that.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if not narrow:
+        # Without the hint it computes in bfloat16 where the processor has that.
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
 
 
-ENGINES: dict[str, Callable[[Path, int], Run]] = {
+ENGINES: dict[str, Callable[..., Run]] = {
     "mindrt": Mindrt,
     "onnxruntime": onnxruntime_session,
     "openvino": openvino_request,

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 import transformers
 
@@ -111,12 +112,24 @@ def distilgpt2(file: str) -> None:
     export(model, file, zoo.feeds("distilgpt2", 2, 7), {"input_ids": TEXT, "attention_mask": TEXT})
 
 
+def distilbert(file: str) -> None:
+    def states(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
+        return model(**inputs).last_hidden_state
+
+    model = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
+    example = zoo.tokens(np.random.default_rng(0), 2, 7)
+    export(model, file, example, {"input_ids": TEXT, "attention_mask": TEXT}, states, ["last_hidden_state"])
+
+
 def wav2vec2(file: str) -> None:
     model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
     export(model, file, zoo.feeds("wav2vec2", 2, 8000), {"input_values": {0: "batch", 1: "samples"}})
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (resnet50, smollm2, whisper, vit, t5, mobilenet, distilgpt2, wav2vec2)}
+RECIPES = {
+    recipe.__name__: recipe
+    for recipe in (resnet50, smollm2, whisper, vit, t5, mobilenet, distilgpt2, distilbert, wav2vec2)
+}
 
 if __name__ == "__main__":
     RECIPES[sys.argv[1]](sys.argv[2])

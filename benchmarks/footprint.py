@@ -39,7 +39,7 @@ def live(engine: str, model: str, path: Path, threads: int, kernel_cache: str, b
     for feeds in zoo.samples(model)[1:]:
         run(feeds)
     for workload in (WORKLOADS | HELD_OUT).values():
-        if workload.model == model:
+        if workload.model == workload.peers_model == model:
             play(replace(workload, requests=max(2, workload.requests // 2)), run, seed=0)
     return Life(seconds, peak_megabytes(), compiles() - before)
 

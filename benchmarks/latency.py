@@ -9,17 +9,19 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import machine, zoo
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, Narrow
 from benchmarks.processes import Remote, isolated, take_turns
 from benchmarks.section import Settings, Table
-from benchmarks.workloads import HELD_OUT, WORKLOADS, Turn, play
+from benchmarks.workloads import HELD_OUT, WORKLOADS, Turn, Workload, play
 
 TITLE = "Latency on the CPU"
 EVERY_WORKLOAD = WORKLOADS | HELD_OUT
+EXACT = "exact"
+"""A peer that runs mindrt's own file for its answers, where the timed peers run one that has errors of its own."""
 
 
-def player(engine: str, path: Path, threads: int) -> Callable[[str, int], Turn]:
-    run = ENGINES[engine](path, threads)
+def player(engine: str, path: Path, threads: int, narrow: Narrow | None = None) -> Callable[[str, int], Turn]:
+    run = ENGINES[engine](path, threads, narrow)
     return lambda name, seed: play(EVERY_WORKLOAD[name], run, seed)
 
 
@@ -46,26 +48,43 @@ def measure(settings: Settings) -> Iterator[Table]:
         note=f"The floor is from {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s, measured in the same run. "
         f"The error is against {settings.peers[0]}.",
     )
-    for model, group in groupby(names, lambda name: EVERY_WORKLOAD[name].model):
+    for (*models, narrow), group in groupby(names, loaded_for):
+        own_file, peers_file = map(zoo.path, models)
+        files = {"mindrt": own_file, **dict.fromkeys(settings.peers, peers_file)}
         with ExitStack() as stack:
             players = {
-                engine: stack.enter_context(Remote(player, engine, zoo.path(model), settings.threads))
-                for engine in engines
+                engine: stack.enter_context(Remote(player, engine, file, settings.threads, narrow))
+                for engine, file in files.items()
             }
+            if own_file != peers_file:
+                players[EXACT] = stack.enter_context(Remote(player, settings.peers[0], own_file, settings.threads))
             for name in group:
                 print(f"timing {name}", file=sys.stderr)
                 add_row(table, name, contest(players, name, settings.quick), peak, bandwidth)
     yield table
 
 
+def loaded_for(name: str) -> tuple[str, str, Narrow | None]:
+    """Neighbouring workloads that agree in this share their players."""
+    workload = EVERY_WORKLOAD[name]
+    return workload.model, workload.peers_model, workload.narrow
+
+
+def target_of(workload: Workload) -> float:
+    from mindrt_cpu.runtime.host import host_target
+
+    return workload.target if host_target().dot_dtype else workload.target_without_dots or workload.target
+
+
 def add_row(table: Table, name: str, turns: dict[str, list[Turn]], peak: float, bandwidth: float) -> None:
     workload = EVERY_WORKLOAD[name]
-    own_turns, reference, *_ = turns.values()
-    own, *peers = map(milliseconds, turns.values())
+    own_turns, *peers_turns = (played for engine, played in turns.items() if engine != EXACT)
+    reference = turns.get(EXACT, peers_turns[0])
+    own, *peers = map(milliseconds, (own_turns, *peers_turns))
     operations = median(count for turn in own_turns for count in turn.operations)
     floor = 1e3 * max(operations / peak, workload.weight_bytes / bandwidth)
     error = max(zoo.error(ours.answer, theirs.answer) for ours, theirs in zip(own_turns, reference, strict=True))
-    if error > zoo.MODELS[workload.model].tolerance:
+    if error > zoo.MODELS[workload.peers_model].tolerance:
         table.faults.append(f"{name} differs from its peer by {error:.2g}.")
     share = f"{floor / own:.0%}" if floor else None
-    table.rows.append([name, own, *peers, *(peer / own for peer in peers), workload.target, share, error])
+    table.rows.append([name, own, *peers, *(peer / own for peer in peers), target_of(workload), share, error])

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from benchmarks import zoo
-from benchmarks.engines import Run
+from benchmarks.engines import Narrow, Run
 from benchmarks.zoo import Feeds
 
 Draw = Callable[..., Feeds]
@@ -29,6 +30,18 @@ class Workload:
     """The multiplications and additions of a request's products, from its first output and its feeds."""
     weight_bytes: float = 0
     """What a request must read from memory, at the narrowest width that holds the weights exactly."""
+    narrow: Narrow | None = None
+    target_without_dots: float | None = None
+    """The target on a processor that has no dot product of bytes, if that is another."""
+
+    @property
+    def peers_model(self) -> str:
+        return (self.narrow and self.narrow.peers_model) or self.model
+
+
+def in_bytes(model: str, script: Script, requests: int, targets: tuple[float, float], **how: str) -> Workload:
+    """The targets are with a dot product of bytes, and with AVX2 alone."""
+    return Workload(model, script, requests, targets[0], narrow=Narrow(**how), target_without_dots=targets[1])
 
 
 @dataclass(frozen=True)
@@ -71,9 +84,9 @@ def varying(*ranges: range) -> Script:
     return script
 
 
-def decoding(draw: Draw, random: np.random.Generator) -> Requests:
-    """One token a step, from a cache of 64."""
-    feeds = draw(1, 1, 64)
+def decoding(draw: Draw, random: np.random.Generator, first: tuple[int, int] = (1, 64)) -> Requests:
+    """One token a step. The `first` request has so many new tokens and cached ones."""
+    feeds = draw(1, *first)
     while True:
         _, *caches = yield feeds
         past = caches[0].shape[2]
@@ -105,15 +118,20 @@ def per_element(name: str, operations: float) -> Callable[[np.ndarray, Feeds], f
 
 IMAGE = 3 * 224 * 224
 MINILM = (transformer(10.62e6, 6, 384), 4 * 10.62e6)
+AGAINST_PUBLISHED = {"precision": "int8", "peers_model": "minilm-int8"}
 
 WORKLOADS = {
     "minilm-1x16": Workload("minilm", fixed(1, 16), 100, 1.2, *MINILM),
     "minilm-1x128": Workload("minilm", fixed(1, 128), 16, 1.15, *MINILM),
     "minilm-32x128": Workload("minilm", fixed(32, 128), 2, 1.05, *MINILM),
     "minilm-stream": Workload("minilm", varying(range(4, 129)), 40, 1.2, *MINILM),
-    "minilm-int8": Workload("minilm-int8", fixed(1, 128), 20, 1.1),
+    "minilm-bytes-1x128": in_bytes("minilm", fixed(1, 128), 40, (1.8, 1.2), **AGAINST_PUBLISHED),
+    "minilm-bytes-32x128": in_bytes("minilm", fixed(32, 128), 2, (1.8, 1.2), **AGAINST_PUBLISHED),
+    "minilm-int8": in_bytes("minilm-int8", fixed(1, 128), 40, (1.7, 1.1)),
     "resnet50": Workload("resnet50", fixed(1), 8, 1.1, per_element("pixel_values", 8.18e9 / IMAGE), 4 * 25.5e6),
     "decode": Workload("smollm2", decoding, 16, 1.6, transformer(134.5e6, 30, 576), 2 * 134.5e6),
+    "prefill-int4": in_bytes("smollm2-int4", fixed(1, 256, 0), 2, (1.2, 1.1)),
+    "decode-int4": in_bytes("smollm2-int4", partial(decoding, first=(64, 0)), 24, (2.4, 1.7)),
     "piper": Workload("piper", fixed(60), 5, 1.1, lambda speech, _: 0.88e9 + 231e3 * speech.size, 4 * 15.6e6),
     "silero": Workload("silero", listening, 1000, 1.0),
 }
@@ -123,6 +141,8 @@ HELD_OUT = {
         "mobilenet", varying(range(128, 321), range(128, 321)), 40, 1.0, per_element("pixel_values", 0.6e9 / IMAGE)
     ),
     "distilgpt2": Workload("distilgpt2", varying(range(16, 97)), 6, 1.0, transformer(81.06e6, 6, 768), 4 * 81.06e6),
+    "vit-bytes": in_bytes("vit", fixed(1), 6, (1.1, 1.0), precision="int8", peers_model="vit-int8"),
+    "vit-int8": in_bytes("vit-int8", fixed(1), 6, (1.1, 1.0)),
     "wav2vec2": Workload(
         "wav2vec2", varying(range(16000, 48001)), 3, 1.0, per_element("input_values", 0.87e6), 4 * 94.4e6
     ),

@@ -149,6 +149,7 @@ def waveform(random: Generator, batch: int, samples: int) -> Feeds:
 
 PIPER = on_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 TEXT_SIZES = ((1, 16), (3, 37), (2, 128), (1, 1))
+PROMPT_SIZES = ((1, 9, 0), (2, 33, 0), (1, 1, 0))
 IMAGE_SIZES = ((1, 224, 224), (2, 97, 130), (3, 64, 64))
 
 MODELS = {
@@ -158,16 +159,20 @@ MODELS = {
     "resnet50": Entry(exported("resnet50"), images, IMAGE_SIZES),
     "resnet50-int8": Entry(exported("resnet50", "quantising"), images, IMAGE_SIZES, tolerance=0.1),
     "smollm2": Entry(exported("smollm2"), decoding_step, ((1, 1, 64), (1, 9, 0), (2, 3, 17))),
+    # Prompts only: after a cache of noise, rounding the rows moves either runtime's logits by up to a half.
+    "smollm2-int4": Entry(exported("smollm2-int4", "weight_quantising"), decoding_step, PROMPT_SIZES, tolerance=0.1),
     # The waveform magnifies rounding errors: on some phonemes the two peers differ by 2e-4.
     "piper": Entry(PIPER, phonemes, ((60,), (7,), (23,)), tolerance=1e-3),
     "silero": Entry(in_package("silero_vad", "data/silero_vad.onnx"), audio_chunk, ((1,), (3,), (2, 8000))),
     "magika": Entry(in_package("magika", "models/standard_*/model.onnx"), file_bytes, ((1,), (2,), (5,))),
     "whisper": Entry(exported("whisper"), transcription, ((1, 4), (1, 19), (2, 1))),
     "vit": Entry(exported("vit"), images, ((1,), (2,), (3,))),
+    "distilbert": Entry(exported("distilbert"), tokens, TEXT_SIZES),
     "t5": Entry(exported("t5"), translation, ((1, 16, 4), (3, 37, 9), (2, 5, 1))),
     # These show whether speed carries over to models that no kernel was tuned on.
     "mobilenet": Entry(exported("mobilenet"), images, ((1, 224, 224), (2, 97, 130), (1, 160, 288))),
     "mobilenet-int8": Entry(exported("mobilenet", "quantising"), images, IMAGE_SIZES, tolerance=0.1),
+    "vit-int8": Entry(exported("vit-int8", "weight_quantising"), images, ((1,), (2,), (3,)), tolerance=0.1),
     "distilgpt2": Entry(exported("distilgpt2"), tokens, ((1, 64), (3, 11), (1, 1))),
     "wav2vec2": Entry(exported("wav2vec2"), waveform, ((1, 16000), (2, 5003), (1, 24000))),
 }
