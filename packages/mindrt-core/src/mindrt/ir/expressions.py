@@ -48,7 +48,8 @@ class Expression:
         self.symbols: frozenset[Symbol] = frozenset()
         self.depth: int = 1
         for part in self.parts:
-            self.symbols = _union(self.symbols, part.symbols)
+            if part.symbols is not self.symbols:
+                self.symbols = _union(self.symbols, part.symbols) if self.symbols else part.symbols
             self.depth = max(self.depth, part.depth + 1)
         self.bounds = _saturated(bounds[0]), _saturated(bounds[1])
         self.serial = next(_serials)
@@ -273,10 +274,11 @@ def modulo(dividend: Dim, divisor: Dim) -> Dim:
     return exact if isinstance(exact, int) else call(REMAINDER, dividend, divisor)
 
 
+@lru_cache(_REMEMBERED_RESULTS)
 def _union(first: frozenset[Symbol], second: frozenset[Symbol]) -> frozenset[Symbol]:
-    """One of the two sets itself where possible: most expressions have just the symbols of one part."""
+    """An existing set where possible. Copies would make a graph of many symbols quadratic in time and memory."""
     smaller, larger = (first, second) if len(first) < len(second) else (second, first)
-    return larger if smaller is larger or smaller <= larger else larger | smaller
+    return larger if smaller <= larger else larger | smaller
 
 
 def _saturated(number: int) -> int:
