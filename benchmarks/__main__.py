@@ -14,6 +14,7 @@ from benchmarks.section import Settings
 SECTIONS = {
     "latency": True,
     "footprint": True,
+    "startup": True,
     "scaling": True,
     "overheads": True,
     "serving": True,
@@ -39,7 +40,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--save", action="store_true", help="replace these sections' figures in docs/performance.md")
     arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *gpu.WORKLOADS, *zoo.MODELS}:
+    if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *gpu.WORKLOADS, *zoo.MODELS, "small-mlp"}:
         parser.error(f"there is no {', '.join(unknown)}. {parser.epilog}")
     in_part = arguments.quick or arguments.peer or arguments.device == "torch-cpu"
     if arguments.save and (in_part or set(arguments.names) - set(SECTIONS)):

@@ -1,4 +1,4 @@
-"""What mindrt itself costs: for each operator of a graph, for an eager operator, and for compiling a node."""
+"""What mindrt itself costs: for a call, for each operator of a graph, for an eager operator, and for compiling a node."""
 
 import time
 import timeit
@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from benchmarks import small_models
 from benchmarks.processes import Remote, take_turns
 from benchmarks.section import Settings, Table
 
@@ -20,6 +21,7 @@ X = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
 def measure(settings: Settings) -> Iterator[Table]:
     turns = 3 if settings.quick else 9
     with TemporaryDirectory() as folder:
+        yield small_calls(Path(folder), settings.threads, turns)
         yield chain(Path(folder), settings.threads, turns)
         yield eager(turns)
         yield compiling(Path(folder), 1 if settings.quick else 3)
@@ -64,6 +66,20 @@ def chain_timer(engine: str, path: Path, threads: int) -> Callable[[int], tuple[
     return timer(lambda: next(iter(model.run({"x": X}).values())), 50)
 
 
+def small_timer(engine: str, path: Path, threads: int) -> Callable[[int], tuple[float, np.ndarray]]:
+    feeds = small_models.feeds(path.stem)
+    calls = 1 if path.stem == "loop" else 1000
+    if engine == "onnxruntime":
+        from benchmarks.engines import ENGINES
+
+        run = ENGINES[engine](path, threads)
+        return timer(lambda: run(feeds)[0], calls)
+    import mindrt
+
+    model = mindrt.load(path, threads=threads)
+    return timer(lambda: model.run(feeds)["y"], calls)
+
+
 def eager_timer(engine: str) -> Callable[[int], tuple[float, np.ndarray]]:
     if engine == "torch":
         import torch
@@ -89,6 +105,20 @@ def compare(table: Table, players: dict[str, Remote], turns: int) -> Table:
         table.rows.append([name, own, own / peer])
         if not np.allclose(each[0][1], expected, atol=1e-4):
             table.faults.append(f"{name} gives another result")
+    return table
+
+
+def small_calls(folder: Path, threads: int, turns: int) -> Table:
+    table = Table(
+        "A small model's call, and a loop's trips",
+        ["Model and engine", "Run (µs)", "Times onnxruntime's"],
+        note="small-mlp has layers of 32, 64, 64 and 4, with ReLU and softmax, on one row. The loop has "
+        f"{small_models.TRIPS:,} trips around one Add of 8 floats. The target is at most 1.",
+    )
+    for model in ("small-mlp", "loop"):
+        path = small_models.write(model, folder)
+        engines = ("onnxruntime", "mindrt")
+        compare(table, {f"{model}, {it}": Remote(small_timer, it, path, threads) for it in engines}, turns)
     return table
 
 
