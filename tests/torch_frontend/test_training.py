@@ -112,3 +112,35 @@ def test_the_example(request, capsys):
     runpy.run_path(str(request.config.rootpath / "examples/torch_compile.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "compiled: [5, 8]" in printed and "exported: [6]" in printed
+
+
+class Recurrent(nn.Module):
+    """Starts from learned states, and gives those of the outputs, hidden state and cell state that `kept` picks."""
+
+    def __init__(self, kept, **options):
+        super().__init__()
+        self.layer, self.kept = nn.LSTM(3, 4, **options), kept
+        self.states = nn.Parameter(torch.randn(2, self.layer.num_layers * (1 + self.layer.bidirectional), 2, 4))
+
+    def forward(self):
+        shape = (2, 3, 3) if self.layer.batch_first else (3, 2, 3)
+        outputs, states = self.layer(torch.linspace(-2, 2, 18).reshape(shape), tuple(self.states))
+        return torch.cat([each.flatten() for each in (outputs, *states)[self.kept]])
+
+
+@pytest.mark.parametrize(
+    ("kept", "options"),
+    [
+        (slice(3), {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        (slice(1), {"bias": False}),
+        (slice(2, 3), {}),
+    ],
+)
+def test_an_lstm_whose_input_needs_no_gradient(kept, options):
+    """Torch then traces oneDNN's kernel, and not the steps."""
+    module = Recurrent(kept, **options)
+    with torch._dynamo.config.patch(allow_rnn=True), dynamo.record() as record:
+        results = compiled(module, fullgraph=True, fallback=False, **PLAIN_KERNELS)(), module()
+        seed = torch.randn_like(results[0])
+        assert_close(*([result, *torch.autograd.grad(result, [*module.parameters()], seed)] for result in results))
+    assert "lstm" in record.models[0].explain() and "(backward)" in record.explain()
