@@ -1,4 +1,4 @@
-"""What mindrt itself costs: for a call, for each operator of a graph, for an eager operator, and for compiling a node."""
+"""What mindrt itself costs: for a call, for each operator of a graph, for an eager operator, and for compiling."""
 
 import time
 import timeit

@@ -135,3 +135,17 @@ def test_an_lstm_that_dynamo_is_allowed_to_trace():
     lstm = torch.nn.LSTM(3, 4, bidirectional=True)
     with torch._dynamo.config.patch(allow_rnn=True):
         agrees(lambda x: lstm(x), torch.randn(5, 2, 3), fullgraph=True)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_bfloat16_transposed_convolution_rounds_no_partial_sum(native):
+    """Eager mode is no oracle here, since without oneDNN it does round them."""
+    x, weight = torch.randn(2, 4, 5, 5, 5).bfloat16(), torch.randn(4, 2, 4, 5, 6).bfloat16()
+
+    def spread(x, weight):
+        return F.conv_transpose3d(x, weight, stride=(2, 1, 1), padding=1, groups=2)
+
+    result = samples.on_mindrt(spread, Options(device_options={"native": native}))(x, weight)
+    exact, magnitude = spread(x.double(), weight.double()), spread(x.double().abs(), weight.double().abs())
+    terms = weight[:2, 0].numel()
+    assert ((result - exact).abs() <= 2**-8 * exact.abs() + terms * 2**-24 * magnitude).all()

@@ -9,6 +9,10 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import cast
 
+from mindrt.frontends.torch.version import require_recent_torch
+
+require_recent_torch()
+
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 from mindrt.errors import ModelError
+from mindrt.frontends.torch.version import require_recent_torch
 from mindrt.hooks.records import Source
 from mindrt.options import Options
 
@@ -20,6 +21,7 @@ def open_source(source: object, options: Options) -> Source | None:
             return None
     # Whoever holds an ExportedProgram has imported its module.
     elif (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
+        require_recent_torch()
         from mindrt.frontends.torch.exported import ExportedSource
 
         return ExportedSource(source)
@@ -32,6 +34,7 @@ def open_source(source: object, options: Options) -> Source | None:
             "Pass trusted=True if you trust whoever made this file."
         )
     try:
+        require_recent_torch()
         from mindrt.frontends.torch.exported import read_archive
     except ImportError as error:
         raise ModelError(f"reading a .pt2 file needs torch, which cannot be imported: {error}.") from error
