@@ -6,7 +6,7 @@ from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import lines, scatter
 from mindrt_cpu.native.products import byte_blocks, few_bits, floats, integers, rotated, thin_attention
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.windows import methods
+from mindrt_cpu.native.windows import methods, rounded
 
 RECIPES: dict[Operator, Recipe] = {
     op.matmul: floats.RECIPE,
@@ -24,6 +24,7 @@ RECIPES: dict[Operator, Recipe] = {
 
 NARROWED: dict[tuple[Operator, DType], Recipe] = {
     (op.matmul, dtypes.INT8): rotated.RECIPE,
+    (op.convolution, dtypes.INT8): rounded.RECIPE,
     (op.block_matmul, dtypes.INT8): byte_blocks.RECIPE,
 }
 """Kernels that read and write float32, but compute in the dtype of `precision`. An objection keeps a node float32."""

@@ -39,6 +39,7 @@ _ROWS_FOR_A_FETCH = 64
 """A weight takes about as long to come from the last cache as to be multiplied by so many rows."""
 _BLOCK_STEPS = 128
 """Of the depth at a time. A panel's weights for so many stay in the level-1 cache while all the rows pass."""
+_STEPS_BETWEEN_CHECKPOINTS = 1 << 13
 _LEAST_WORK, _MOST_WORK = 400_000, 100_000_000
 """Multiply-adds in a chunk."""
 _CHUNKS_PER_THREAD = 4
@@ -48,14 +49,16 @@ _CHUNKS_PER_THREAD = 4
 class Scales:
     """What makes floats of the sums, where the kernels before have rounded floats to bytes."""
 
-    images: View
+    inputs: View
     filters: Held
+    by_pixel: bool
+    """Whether each window is one pixel, with a scale and a zero of its own. Otherwise each image has one."""
 
 
 @dataclass(frozen=True)
 class ByteConvolution:
     image: Image
-    """Its zero has an axis for the batch if there are `scales`."""
+    """If there are `scales`, it has as many zeros."""
     groups: Dim
     filters: Dim
     """In one group."""
@@ -105,7 +108,7 @@ class _Chunk:
         self.part = self._choose_part()
         self.corners = self._list_corners()
         self.run_offsets = self._list_runs()
-        self.zero = self._zero()
+        self.by_pixel = bool(kernel.scales and kernel.scales.by_pixel)
         self.pixels = None
         if len(kernel.outlet.epilogue.body.nest.extents) > 2:
             self.pixels = list_positions(k, self.extents, self.part.first_row, self.part.rows, _MOST_ROWS)
@@ -116,8 +119,9 @@ class _Chunk:
         """A thread takes neighbouring chunks, which share their pixels, or their filters if pixels are few."""
         k, kernel = self.k, self.kernel
         # Images that have zeros and scales of their own share no chunk.
-        images = self.extents[0] if kernel.scales else k.index(1)
-        rows = product(k.index(1), self.extents[1:] if kernel.scales else self.extents)
+        by_image = kernel.scales and not kernel.scales.by_pixel
+        images = self.extents[0] if by_image else k.index(1)
+        rows = product(k.index(1), self.extents[1:] if by_image else self.extents)
         groups, depth = k.size(kernel.groups), self.steps * BYTES_IN_A_STEP
 
         work = rows * self.panels * self.width * maximum(depth, 32)
@@ -158,12 +162,12 @@ class _Chunk:
             offsets[run] = sum((tap * span.dilation * span.step for tap, span in taps), k.index(0))
         return offsets
 
-    def _zero(self) -> Value:
+    def _zero(self, place: Value) -> Value:
         """The byte that stands for 0, as the instruction sees it."""
         zero = self.kernel.image.zero
         assert zero is not None
         moved_by = least_left_byte(self.k.target) - int(zero.element.limits[0])
-        return zero.at(self.k, self.part.image).load().to(INT32) + moved_by
+        return zero.at(self.k, place).load().to(INT32) + moved_by
 
     def emit(self) -> None:
         k, width, weights = self.k, self.width, self.kernel.weights
@@ -178,6 +182,7 @@ class _Chunk:
             with k.blocks(0, self.steps, block_steps) as (start, length):
                 depths, is_last = Depths(*divmod(start, self.run_steps), length), (start + length).equals(self.steps)
                 block = self._panel(panel) + start * width
+                k.checkpoint_every(_STEPS_BETWEEN_CHECKPOINTS, start, block_steps)
                 with k.loop(0, self.tiles) as tile:
                     row, windows = self._tile(tile)
                     # Sums wait for the next depths in a place of their own; others reuse one that is in the cache.
@@ -205,9 +210,13 @@ class _Chunk:
         return self.k.memory(self.kernel.weights.panels) + self._panel_number(panel) * self.steps * self.width
 
     def _start_sums(self, initial: Pointer, panel: Value) -> None:
-        """Sums start from what takes off the input's zero."""
-        column_sums = self.k.memory(self.kernel.weights.column_sums) + self._panel_number(panel) * self.width
-        initial.store(column_sums.load(self.width) * -self.zero)
+        """Sums start from what takes off the input's zero, if all rows have the same."""
+        initial.store(self._column_sums(panel) * (0 if self.by_pixel else -self._zero(self.part.image)))
+
+    def _column_sums(self, panel: Value) -> Value:
+        return (self.k.memory(self.kernel.weights.column_sums) + self._panel_number(panel) * self.width).load(
+            self.width
+        )
 
     def _window_sums(self, initial: Pointer) -> Pointer:
         """A panel of sums in which each row has that of its window, less the zeros."""
@@ -239,11 +248,16 @@ class _Chunk:
         k, kernel, width = self.k, self.kernel, self.width
         count = minimum(self.filters - panel * width, width) if kernel.outlet.ragged else None
         finish = kernel.outlet.epilogue.for_columns(k, self._first_filter(panel), width, count)
-        scales = None
-        if kernel.scales:
-            scales = self._for_columns(kernel.scales.filters, panel) * kernel.scales.images.at(k, self.part.image)[0]
-        with k.loop(0, rows) as row:
-            results = (sums + row * width).load(width)
+        with k.loop(first_row, first_row + rows) as row:
+            results = (sums + (row - first_row) * width).load(width)
             if window_sums and kernel.weights.shifts:
-                results += self._for_columns(kernel.weights.shifts, panel) * window_sums[(first_row + row) * width]
-            finish(self._position(first_row + row), results if scales is None else results.to(FLOAT32) * scales)
+                results += self._for_columns(kernel.weights.shifts, panel) * window_sums[row * width]
+            if kernel.scales:
+                results = self._as_floats(results, kernel.scales, row, panel)
+            finish(self._position(row), results)
+
+    def _as_floats(self, sums: Value, scales: Scales, row: Value, panel: Value) -> Value:
+        place = self.part.first_row + row if self.by_pixel else self.part.image
+        if self.by_pixel:
+            sums -= self._column_sums(panel) * self._zero(place)
+        return sums.to(FLOAT32) * self._for_columns(scales.filters, panel) * scales.inputs.at(self.k, place).load()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from mindrt_cpu.native.codegen import INT8, Pointer, Value, ceil_divide, clamp, joined, minimum, select
+from mindrt_cpu.native.codegen import INT8, Index, Pointer, Value, ceil_divide, clamp, joined, minimum, select
 from mindrt_cpu.native.program import KernelCode, View, unravel
 from mindrt_cpu.native.windows.geometry import Image, Span, product
 
@@ -56,16 +56,23 @@ def lines(extents: Sequence[Value], first: Value, end: Value) -> Iterator[tuple[
 
 
 @dataclass(frozen=True)
-class CopyImage:
-    """Along each axis, pixel `i` of the `count` in the copy is the source's `i * stride - before`."""
+class Copying:
+    """Along each axis, pixel `i` of the `count` in the target is the source's `i * stride - before`."""
 
     source: Image
-    copy: View
-    encoding: Encoding
+    target: View
     is_dense: bool
-    """Whether the source's elements follow each other along a line, as the copy's do."""
+    """Whether the source's elements follow each other along a line, as the target's do."""
     planes: int
     """If each of a few channels has dense lines of its own, their number. Otherwise 0."""
+
+    def encoded(self, encoding: Encoding) -> CopyImage:
+        return CopyImage(self.source, self.target, self.is_dense, self.planes, encoding)
+
+
+@dataclass(frozen=True)
+class CopyImage(Copying):
+    encoding: Encoding
 
     def emit(self, k: KernelCode) -> None:
         spans, batch, channels = self.source.spans(k), k.size(self.source.batch), k.size(self.source.channels)
@@ -76,7 +83,7 @@ class CopyImage:
         image, part = k.split(batch, ceil_divide(pixels, height))
         encode, padding = self.encoding.of_image(k, image, part.equals(0))
         with lines(extents, part * height, minimum(part * height + height, pixels)) as (pixel, position, count):
-            target = self.copy.at(k).cast(INT8) + (image * pixels + pixel) * channels
+            target = self.target.at(k).cast(INT8) + (image * pixels + pixel) * channels
             source, low, high = self._held_part(k, spans, image, position, count)
             for start, stop in ((k.index(0), low), (high, count)):
                 _fill(target + start * channels, (stop - start) * channels, padding)
@@ -98,7 +105,7 @@ class CopyImage:
     ) -> None:
         channels, channel_step = k.size(self.source.channels), k.stride(self.source.view.strides[-1])
         if self.is_dense:
-            _copy(target, source, 1, count * channels, encode)
+            copy_run(target, source, 1, count * channels, encode)
             return
         lanes, done = 16, k.index(0)
         if self.planes:
@@ -108,23 +115,29 @@ class CopyImage:
                 planes = [encode((source + pixel + it * channel_step).load(lanes)) for it in range(self.planes)]
                 (target + pixel * self.planes).store(joined((planes * MOST_PLANES)[:MOST_PLANES]).shuffle(order))
         with k.loop(done, count) as pixel:
-            _copy(target + pixel * channels, source + pixel * span.stride * span.step, channel_step, channels, encode)
+            copy_run(
+                target + pixel * channels, source + pixel * span.stride * span.step, channel_step, channels, encode
+            )
 
 
-def _copy(target: Pointer, source: Pointer, stride: Value | int, count: Value, encode: Encode) -> None:
-    k, lanes = target.code, 4 * target.code.target.lanes
-    if not isinstance(stride, int):
-        with k.loop(0, count) as i:
-            target[i] = encode(source[i * stride])
-        return
-    with k.loop(0, count & -lanes, lanes) as i:
-        (target + i).store(encode((source + i).load(lanes)))
-    with k.when((count & (lanes - 1)).differs(0)):
-        whole, rest = count & -lanes, count & (lanes - 1)
-        (target + whole).store(encode((source + whole).load(lanes, count=rest)), count=rest)
+def for_vectors(count: Value, lanes: int, visit: Callable[[Value, Value | None], None]) -> None:
+    """Visit the start of each vector of `count` elements, with how many lanes it has if those are not all."""
+    k, whole, rest = count.code, count & -lanes, count & (lanes - 1)
+    with k.loop(0, whole, lanes) as first:
+        visit(first, None)
+    with k.when(rest.differs(0)):
+        visit(whole, rest)
+
+
+def copy_run(target: Pointer, source: Pointer, stride: Index, count: Value, encode: Encode) -> None:
+    lanes = 4 * target.code.target.lanes
+
+    def copy(first: Value, present: Value | None) -> None:
+        (target + first).store(encode((source + first * stride).load(lanes, stride, present)), count=present)
+
+    for_vectors(count, lanes, copy)
 
 
 def _fill(target: Pointer, count: Value, byte: Value) -> None:
-    k, lanes = target.code, 4 * target.code.target.lanes
-    with k.blocks(0, count, lanes) as (first, length):
-        (target + first).store(byte.broadcast(lanes), count=length)
+    lanes = 4 * target.code.target.lanes
+    for_vectors(count, lanes, lambda first, present: (target + first).store(byte.broadcast(lanes), count=present))

@@ -14,10 +14,11 @@ from mindrt_cpu.native.codegen import CACHE_LINE, UINT8
 from mindrt_cpu.native.codegen.dots import left_bytes
 from mindrt_cpu.native.products import byte_dots
 from mindrt_cpu.native.program import Description, Passed, View
+from mindrt_cpu.native.site import Site
 from mindrt_cpu.native.windows import byte_depthwise
 from mindrt_cpu.native.windows.byte_convolution import MOST_RUNS, ByteConvolution, Scales
 from mindrt_cpu.native.windows.byte_filters import BYTES_IN_A_STEP, pack_filters
-from mindrt_cpu.native.windows.byte_images import MOST_PLANES, CopyImage, Encoding, Recoded
+from mindrt_cpu.native.windows.byte_images import MOST_PLANES, Copying, Recoded
 from mindrt_cpu.native.windows.geometry import Axis, Image, Outlet
 from mindrt_cpu.native.windows.problem import Problem, setting
 
@@ -25,13 +26,16 @@ _MOST_PADDING = 256
 """Pixels on one side. The padding is written to memory, so a layer with more takes a method that does not."""
 
 
-def fits(problem: Problem) -> bool:
-    """Whether a `ByteConvolution` can serve it."""
-    site, weights = problem.site, problem.weights
-    if not isinstance(weights, np.ndarray) or weights.size == 0 or math.prod(weights.shape[3:]) > MOST_RUNS:
+def fits(site: Site) -> bool:
+    """Whether a `ByteConvolution` can serve a layer with constant weights."""
+    weights, padding = site.operands[1].constant(), (*setting(site, "before"), *setting(site, "after"))
+    if weights.size == 0 or math.prod(weights.shape[2:]) > MOST_RUNS:
         return False
-    padding = (*setting(site, "before"), *setting(site, "after"))
     return all(dims.at_most(it, _MOST_PADDING) for it in padding) and byte_dots.is_available(site.packer.compiler)
+
+
+def has_padding(site: Site) -> bool:
+    return any(it != 0 for it in (*setting(site, "before"), *setting(site, "after")))
 
 
 def describe(problem: Problem) -> list[Description] | None:
@@ -39,19 +43,16 @@ def describe(problem: Problem) -> list[Description] | None:
     source = problem.source
     if source.zero is None:
         return None
-    if is_depthwise(problem):
+    if cast("Array", problem.weights).shape[1:3] == (1, 1):
         return _depthwise(problem)
-    if not fits(problem):
+    if not fits(problem.site):
         return None
     flips = source.view.element != left_bytes(problem.site.target)
-    problem = with_larger_groups(problem)
-    if flips or not _is_readable_in_place(problem):
-        return describe_copy(problem, Recoded(source.zero, flips))
-    return [_convolution(problem)]
-
-
-def is_depthwise(problem: Problem) -> bool:
-    return cast("Array", problem.weights).shape[1:3] == (1, 1)
+    problem = _with_larger_groups(problem)
+    if not flips and _is_readable_in_place(problem):
+        return [convolution(problem)]
+    copied, copy = with_copied_source(problem)
+    return [copy.encoded(Recoded(source.zero, flips)), convolution(copied)]
 
 
 def _depthwise(problem: Problem) -> list[Description] | None:
@@ -69,8 +70,8 @@ def _depthwise(problem: Problem) -> list[Description] | None:
     return [byte_depthwise.DepthwiseBytes(problem.image(), Passed(channels), width, filters, epilogue)]
 
 
-def describe_copy(problem: Problem, encoding: Encoding, scales: Scales | None = None) -> list[Description]:
-    """The copy of the image, and then the convolution of that."""
+def with_copied_source(problem: Problem) -> tuple[Problem, Copying]:
+    """The same convolution on a dense copy of its image that has the padding, and the way to that copy."""
     source, site = problem.source, problem.site
     # What a pointwise axis steps over is left out.
     strides = [axis.stride if axis.window == 1 else 1 for axis in source.axes]
@@ -90,11 +91,11 @@ def describe_copy(problem: Problem, encoding: Encoding, scales: Scales | None = 
 
     axes = zip(source.axes, sizes, strides, strict=True)
     padded = tuple(replace(axis, size=size, stride=axis.stride // stride, before=0) for axis, size, stride in axes)
-    problem = replace(problem, source=replace(source, view=copy, axes=padded))
-    return [CopyImage(whole, room, encoding, is_dense, cast("int", planes)), _convolution(problem, scales)]
+    copying = Copying(whole, room, is_dense, cast("int", planes))
+    return replace(problem, source=replace(source, view=copy, axes=padded)), copying
 
 
-def with_larger_groups(problem: Problem) -> Problem:
+def _with_larger_groups(problem: Problem) -> Problem:
     """Neighbouring groups that would each fill part of a panel become one, whose weights are mostly 0."""
     weights = cast("Array", problem.weights)
     groups, filters, channels, *window = weights.shape
@@ -120,13 +121,12 @@ def _is_joined(source: Image) -> bool:
 
 
 def _is_readable_in_place(problem: Problem) -> bool:
-    source, site = problem.source, problem.site
+    source = problem.source
     run = source.channels * (source.axes[-1].window if _is_joined(source) else 1)
-    has_padding = any(it != 0 for it in (*setting(site, "before"), *setting(site, "after")))
-    return source.has_adjacent_channels and run % BYTES_IN_A_STEP == 0 and not has_padding
+    return source.has_adjacent_channels and run % BYTES_IN_A_STEP == 0 and not has_padding(problem.site)
 
 
-def _convolution(problem: Problem, scales: Scales | None = None) -> ByteConvolution:
+def convolution(problem: Problem, scales: Scales | None = None) -> ByteConvolution:
     weights, joined = cast("Array", problem.weights), _is_joined(problem.source)
     groups, filters, channels, *window = weights.shape
     by_run = np.moveaxis(weights, 2, -1).reshape(groups, filters, -1, channels * (window[-1] if joined else 1))
