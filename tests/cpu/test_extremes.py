@@ -13,7 +13,7 @@ from mindrt import operators as op
 from mindrt.backend import Builder, Sizes, ValueType, constant, dims, dtypes, prune
 from mindrt_cpu.runtime import tape
 from tests.cpu.guarded import WIDTHS, load_guarded
-from tests.cpu.test_generated import LARGE, SEVEN_SEATS
+from tests.cpu.test_generated import LARGE, SEVEN_THREADS
 from tests.graphkernel.random_graphs import BINDINGS, LENGTH, MAYBE, ROWS, _Maker
 
 DTYPES = sorted(dtypes.ALL, key=str)
@@ -129,7 +129,7 @@ def random_graph(random):
 def test_exact_operators_agree_with_numpy(seed, monkeypatch):
     random = np.random.default_rng(seed)
     graph, limits = random_graph(random)
-    monkeypatch.setattr(tape, "process_pool", lambda: SEVEN_SEATS)
+    monkeypatch.setattr(tape, "process_pool", lambda: SEVEN_THREADS)
     options = {
         "fuse": seed % 4 != 0,
         "threads": (1, 2, 5)[seed % 3],

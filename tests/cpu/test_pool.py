@@ -20,13 +20,13 @@ WORDS = buffer(0, np.int64)
 
 
 @pytest.fixture(scope="module")
-def five_seats():
+def five_threads():
     return pool.Pool(5)
 
 
 @pytest.fixture(autouse=True)
-def more_threads_than_cores(five_seats, monkeypatch):
-    monkeypatch.setattr(tape, "process_pool", lambda: five_seats)
+def more_threads_than_cores(five_threads, monkeypatch):
+    monkeypatch.setattr(tape, "process_pool", lambda: five_threads)
 
 
 @dataclass(frozen=True)
