@@ -13,7 +13,7 @@ import pytest
 
 import mindrt
 from mindrt.compat import onnxruntime as stand_in
-from mindrt.compat.onnxruntime import providers
+from mindrt.compat.onnxruntime import element_types, providers
 
 HEADER = '<ir_version: 9, opset_import: ["": 18], producer_name: "me", model_version: 3, metadata_props: ["a": "b"]>'
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -87,6 +87,12 @@ def test_a_session_describes_its_model(session):
         {"a": "b"},
     )
     assert (session.get_providers(), session.get_provider_options()) == ([CPU], {CPU: {}})
+
+
+def test_element_types_are_numbered_and_named_as_in_onnx():
+    for code, dtype in element_types._DTYPES.items():
+        assert dtype == onnx.helper.tensor_dtype_to_np_dtype(code)
+        assert element_types.type_name(dtype) == f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 
 def test_errors_are_caught_by_onnxruntimes_names(ort, session, errors, tmp_path):
@@ -186,7 +192,7 @@ def test_options_reach_the_model():
     options.intra_op_num_threads = 1
     options.graph_optimization_level = stand_in.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    settings = stand_in.InferenceSession(MODEL, options)._model._options
+    settings = stand_in.InferenceSession(MODEL, options)._model.options
     assert (settings.threads, settings.fuse, settings.fallback) == (1, False, False)
 
 

@@ -129,6 +129,11 @@ class Model:
         return dict(self._signature.metadata)
 
     @property
+    def signature(self) -> Signature:
+        """The inputs, outputs and metadata, with the rest of what the model says of itself."""
+        return self._signature
+
+    @property
     def options(self) -> Options:
         return self._options
 

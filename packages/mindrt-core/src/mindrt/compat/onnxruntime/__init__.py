@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from typing import Unpack
 
 from mindrt.compat.onnxruntime import capi
 from mindrt.compat.onnxruntime.binding import IOBinding
+from mindrt.compat.onnxruntime.loading import set_options
 from mindrt.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -16,6 +18,7 @@ from mindrt.compat.onnxruntime.providers import get_all_providers, get_available
 from mindrt.compat.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
 from mindrt.compat.onnxruntime.values import OrtValue
 from mindrt.errors import UnsupportedError
+from mindrt.options import OptionKeywords
 
 __all__ = [
     "ExecutionMode",
@@ -46,8 +49,12 @@ __version__ = "1.32.0"
 """The release of onnxruntime whose API this follows. Libraries read it to decide what they may call."""
 
 
-def install() -> None:
-    """Make `import onnxruntime` give this module, in this process. Call it before the libraries that import it."""
+def install(**options: Unpack[OptionKeywords]) -> None:
+    """Make `import onnxruntime` give this module, in this process. Call it before the libraries that import it.
+
+    The options are those of `mindrt.load`. Every later session takes them, over what its own options say.
+    """
+    set_options(options)
     this = sys.modules[__name__]
     if sys.modules.get("onnxruntime") not in (None, this):
         warnings.warn(

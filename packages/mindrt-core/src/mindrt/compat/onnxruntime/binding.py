@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from mindrt.compat.onnxruntime.element_types import ElementType
 from mindrt.compat.onnxruntime.options import RunOptions
-from mindrt.compat.onnxruntime.values import ElementType, OrtValue
+from mindrt.compat.onnxruntime.values import OrtValue
 from mindrt.errors import InputError
 from mindrt.ir import Array
 

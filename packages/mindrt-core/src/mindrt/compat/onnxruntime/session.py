@@ -13,25 +13,23 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from mindrt.compat.onnxruntime.binding import IOBinding
+from mindrt.compat.onnxruntime.element_types import type_name
+from mindrt.compat.onnxruntime.loading import load_model
 from mindrt.compat.onnxruntime.options import RunOptions, SessionOptions, outcome
 from mindrt.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose_provider
 from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
-from mindrt.compat.onnxruntime.values import OrtValue, type_name
+from mindrt.compat.onnxruntime.values import OrtValue
 from mindrt.errors import InputError, MindrtError
-from mindrt.frontends.onnx import open_source
-from mindrt.frontends.onnx.syntax import Description
 from mindrt.ir import Array
 from mindrt.ir.signature import TensorType
 from mindrt.model import Model
 from mindrt.observers import Profiler
-from mindrt.options import Options
 from mindrt.serving.feeds import overridden_by
 from mindrt.serving.runner import Result
 
 Item = TypeVar("Item")
 UserData = TypeVar("UserData")
 Feeds = Mapping[str, object]
-ModelMetadata = Description
 
 _SHRINK = "memory.enable_memory_arena_shrinkage"
 
@@ -41,6 +39,17 @@ class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: Mapping[str, str]
 
 
 class InferenceSession:
@@ -53,10 +62,10 @@ class InferenceSession:
         **kwargs: object,
     ) -> None:
         """`kwargs` steer onnxruntime's own optimisers and retries, and are ignored."""
-        source = open_source(path_or_bytes)
-        if source is None:
+        is_message = hasattr(path_or_bytes, "SerializeToString")
+        if not (is_message or isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview)):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
-        self._source = source
+        self._source = path_or_bytes
         self._session_options = sess_options or SessionOptions()
         self._profilers = [Profiler()] if self._session_options.enable_profiling else []
         self._started = time.time_ns()
@@ -85,7 +94,7 @@ class InferenceSession:
     ) -> None:
         """`callback` gets the outputs and an empty string, or no outputs and the error's message."""
         model, feeds = self._prepare(input_feed)
-        overridden_by(feeds, model._signature)  # onnxruntime raises for a missing input at once
+        overridden_by(feeds, model.signature)  # onnxruntime raises for a missing input at once
 
         def finish(future: Future[dict[str, Array]]) -> None:
             try:
@@ -115,7 +124,16 @@ class InferenceSession:
         return self._describe(self._signature.optional)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._source.description
+        said = self._signature.description
+        return ModelMetadata(
+            producer_name=str(said["producer_name"]),
+            graph_name=str(said["graph_name"]),
+            graph_description=str(said["graph_description"]),
+            domain=str(said["domain"]),
+            description=str(said["description"]),
+            version=int(said["version"]),
+            custom_metadata_map=self._model.metadata,
+        )
 
     def get_session_options(self) -> SessionOptions:
         return self._session_options
@@ -153,8 +171,8 @@ class InferenceSession:
 
     def _compile(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
         provider = choose_provider(providers or self._session_options._providers, provider_options)
-        model = Model(self._source, Options(**self._session_options._keywords() | provider.keywords()))
-        self._provider, self._model, self._signature = provider, model, model._signature
+        model = load_model(self._source, self._session_options._keywords() | provider.keywords())
+        self._provider, self._model, self._signature = provider, model, model.signature
         self._on_host = provider.name == CPU
         self._shared_sizes = shared_sizes(model.inputs)
 
@@ -172,7 +190,8 @@ class InferenceSession:
             if feed is not None
         }
         if disagree(self._shared_sizes, feeds):
-            self._model, self._shared_sizes = Model(without_size_names(self._source), self._model.options), []
+            self._model = without_size_names(self._model)
+            self._shared_sizes = []
         return self._model, feeds
 
     def _fetch(

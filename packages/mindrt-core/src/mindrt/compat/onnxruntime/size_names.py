@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mindrt.frontends.onnx import OnnxSource
 from mindrt.ir.signature import TensorType
+from mindrt.model import Model
 
 SharedSizes = list[list[tuple[str, int]]]
 """For each name that several axes bear, their inputs and positions."""
@@ -38,10 +38,15 @@ def _size(feed: object, axis: int) -> int | None:
     return shape[axis] if axis < len(shape) else None
 
 
-def without_size_names(source: OnnxSource) -> OnnxSource:
+def without_size_names(model: Model) -> Model:
+    from mindrt.frontends.onnx import OnnxSource
+
+    source = model.source
+    assert isinstance(source, OnnxSource)
     graph = source.model.graph
     declared = tuple(
         replace(type, shape=type.shape and tuple(size if isinstance(size, int) else None for size in type.shape))
         for type in graph.declared_inputs
     )
-    return replace(source, model=replace(source.model, graph=replace(graph, declared_inputs=declared)))
+    nameless = replace(source.model, graph=replace(graph, declared_inputs=declared))
+    return Model(replace(source, model=nameless), model.options)

@@ -7,36 +7,19 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
-from onnx import TensorProto
 
 import mindrt
+from mindrt.compat.onnxruntime.element_types import ElementType, code_of, dtype_of, type_name
 from mindrt.device.foreign import as_array
 from mindrt.errors import InputError, UnsupportedError
-from mindrt.frontends.onnx.element_types import DTYPES, dtype_of
 from mindrt.ir import Array, DType
-
-ElementType = int | npt.DTypeLike
-"""One of ONNX's numbers, or a NumPy type."""
-
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
-
-
-def type_name(dtype: DType | None) -> str:
-    code = TensorProto.UNDEFINED if dtype is None else _CODES[dtype]
-    return f"tensor({TensorProto.DataType.Name(code).lower()})"
-
-
-def _dtype(element_type: ElementType) -> DType:
-    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
 
 
 class OrtValue:
     """On the host it shares the memory of the array that it was made from."""
 
     def __init__(self, data: Array | mindrt.Tensor) -> None:
-        if data.dtype not in _CODES:
-            raise UnsupportedError(f"mindrt has no tensors of {data.dtype}.")
+        self._code = code_of(data.dtype)
         self._data = data
 
     @classmethod
@@ -52,7 +35,7 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: ElementType, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type, device_id)
+        return cls.ortvalue_from_numpy(np.zeros(shape, dtype_of(element_type)), device_type, device_id)
 
     @classmethod
     def from_dlpack(cls, data: Array, /) -> OrtValue:
@@ -63,7 +46,7 @@ class OrtValue:
         """Over memory that the caller owns, and must keep alive."""
         if device_type.lower() != "cpu":
             raise UnsupportedError(f"mindrt takes no raw pointers to {device_type} memory: bind an OrtValue instead.")
-        dtype = _dtype(element_type)
+        dtype = dtype_of(element_type)
         size = math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0 or (size and not address):
             raise InputError(f"there can be no buffer of shape {list(shape)} at the address {address}.")
@@ -79,7 +62,7 @@ class OrtValue:
         return type_name(self._data.dtype)
 
     def element_type(self) -> int:
-        return _CODES[self._data.dtype]
+        return self._code
 
     def tensor_size_in_bytes(self) -> int:
         return math.prod(self._data.shape) * self._data.dtype.itemsize

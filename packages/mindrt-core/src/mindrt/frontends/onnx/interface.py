@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import asdict
 
 from mindrt.errors import UnsupportedError
 from mindrt.frontends.onnx.importer import Importer, Scope
@@ -28,9 +29,10 @@ def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signat
         built = prune(builder.finish(outputs.values()))
     pairs = zip(graph.outputs, graph.declared_outputs, strict=True)
     types = {name: _output_type(outputs[name], type, symbols.values()) for name, type in pairs}
-    return built, Signature(
-        inputs, types, optional, model.description.custom_metadata_map, dict(Counter(_operators(graph)))
-    )
+    description = asdict(model.description)
+    metadata = description.pop("custom_metadata_map")
+    operators = dict(Counter(_operators(graph)))
+    return built, Signature(inputs, types, optional, metadata, operators, description, model.size_names)
 
 
 def _operators(graph: OnnxGraph) -> Iterator[str]:

@@ -57,7 +57,11 @@ class Parser:
         producer, name, summary, domain, documentation = map(text, texts)
         metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
         description = Description(producer, name, summary, domain, documentation, model.model_version, metadata)
-        return OnnxModel(graph, _opsets(model.opset_import), functions, description)
+        size_names = {
+            text(declaration.name): tuple(text(size.dim_param) for size in declaration.type.tensor_type.shape.dim)
+            for declaration in (*model.graph.output, *model.graph.input)
+        }
+        return OnnxModel(graph, _opsets(model.opset_import), functions, description, size_names)
 
     def function(self, function: FunctionProto) -> OnnxFunction:
         inputs, outputs = _names(function.input), _names(function.output)

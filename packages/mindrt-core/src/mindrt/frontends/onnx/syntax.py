@@ -90,3 +90,5 @@ class OnnxModel:
     functions: Mapping[tuple[str, str, str], OnnxFunction]
     """By domain, name and overload."""
     description: Description
+    size_names: Mapping[str, tuple[str, ...]]
+    """Of the inputs and outputs, exactly as they are written."""
