@@ -30,6 +30,7 @@ __all__ = [
     "OutOfMemoryError",
     "OverloadedError",
     "RunError",
+    "State",
     "Tensor",
     "TensorType",
     "UnsupportedError",
@@ -44,12 +45,14 @@ __all__ = [
 if TYPE_CHECKING:
     from mindrt import observers, ops
     from mindrt.frontends.python.functions import jit, tensor
+    from mindrt.serving.state import State
 else:
     __getattr__ = _on_first_use(
         __name__,
         {
             **{name: f"mindrt.{name}" for name in ("backend", "compat", "observers", "operators", "ops", "testing")},
             **dict.fromkeys(("jit", "tensor"), "mindrt.frontends.python.functions:"),
+            "State": "mindrt.serving.state:",
         },
     )
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mindrt.hooks.records import Source
     from mindrt.program.report import Report
     from mindrt.program.table import Program
+    from mindrt.serving.state import State, Turn
 
 Results: TypeAlias = dict[str, Any]
 """Arrays or Tensors, as the run's `to_host` decides."""
@@ -97,6 +98,7 @@ class _Request(NamedTuple):
     outputs: tuple[str, ...]
     observers: Sequence[Observer]
     to_host: bool
+    turn: Turn | None
 
 
 class Model:
@@ -142,6 +144,16 @@ class Model:
         """The model as its front end holds it. If the program came from a folder, this reads the model's file."""
         return self._open_compiler().source
 
+    def new_state(self, follows: Mapping[str, str], initial: Mapping[str, object] | None = None) -> State:
+        """Tensors that stay on the device between runs. `follows` gives for an input the output that is its next value.
+
+        `initial` has the first values. An input of a fixed shape that it leaves out starts as zeros.
+        """
+        from mindrt.serving.state import new_state
+
+        self._served()
+        return new_state(self._runner, self._signature, follows, {} if initial is None else initial)
+
     def run(
         self,
         feeds: Mapping[str, object],
@@ -150,12 +162,26 @@ class Model:
         timeout: float | None = None,
         to_host: bool = True,
         observers: Iterable[Observer] = (),
+        state: State | None = None,
     ) -> Results:
-        """Run on this thread. The results are NumPy arrays, or with `to_host=False` Tensors on the device."""
+        """Run on this thread. The results are NumPy arrays, or with `to_host=False` Tensors on the device.
+
+        What a `state` carries is neither fed nor returned. It changes only if the run succeeds.
+        """
+        if state is not None:
+            turn = self._turn_on(state)
+            try:
+                turn.begin()
+                request = self._request(feeds, outputs, observers, to_host, turn)
+                results = self._serve(request, self._runner.open(timeout))
+                turn.commit()
+                return results
+            finally:
+                turn.end()
         if timeout is None and to_host and not observers and (main := self._main):
             direct = main.direct if outputs is None else main.direct_for(outputs)
-            if direct and (results := direct.run(feeds)):
-                return results
+            if direct and (answer := direct.run(feeds)):
+                return answer
         request = self._request(feeds, outputs, observers, to_host)
         return self._serve(request, self._runner.open(timeout))
 
@@ -167,6 +193,7 @@ class Model:
         timeout: float | None = None,
         to_host: bool = True,
         observers: Iterable[Observer] = (),
+        state: State | None = None,
     ) -> Future[Results]:
         """Like `run`, on a worker thread. It never blocks: past `max_pending` it raises `OverloadedError`.
 
@@ -176,9 +203,12 @@ class Model:
 
         self._served()
         context = self._runner.open(timeout)
-        future = SubmittedRun(context, self._pending)
+        turn = None if state is None else self._turn_on(state)
+        future = SubmittedRun(context, self._pending, turn)
         try:
-            request = self._request(feeds, outputs, observers, to_host)
+            if turn:
+                turn.begin()
+            request = self._request(feeds, outputs, observers, to_host, turn)
             request = request._replace(feeds={name: detached(name, feed) for name, feed in feeds.items()})
             future.enqueue(partial(self._serve, request, context))
         except BaseException as error:
@@ -246,21 +276,36 @@ class Model:
             raise RunError(_CLOSED)
         return self._compiler
 
+    def _turn_on(self, state: State) -> Turn:
+        from mindrt.serving.state import Turn
+
+        return Turn.of(state, self._runner)
+
     def _request(
-        self, feeds: Mapping[str, object], outputs: Sequence[str] | None, observers: Iterable[Observer], to_host: bool
+        self,
+        feeds: Mapping[str, object],
+        outputs: Sequence[str] | None,
+        observers: Iterable[Observer],
+        to_host: bool,
+        turn: Turn | None = None,
     ) -> _Request:
         signature = self._signature
         variant = PLAIN
-        if type(feeds) is not dict or feeds.keys() != signature.inputs.keys():
-            variant = Variant(overridden_by(feeds, signature))
+        given = turn.joined(feeds) if turn else feeds
+        if type(given) is not dict or given.keys() != signature.inputs.keys():
+            variant = Variant(overridden_by(given, signature))
         if watching := check_observers(observers):
             variant = variant._replace(unfused=self._runner.must_unfuse(watching))
         names = self._all_outputs if outputs is None else _check_outputs(outputs, signature)
-        return _Request(variant, feeds, names, watching, to_host)
+        if turn and outputs is None:
+            names = turn.carrying.returned
+        return _Request(variant, feeds, names, watching, to_host, turn)
 
     def _serve(self, request: _Request, context: OpContext) -> dict[str, Result]:
         compiler = self._open_compiler()
         main = self._served()
+        turn = request.turn
+        outputs = turn.computed_for(request.outputs, self._all_outputs) if turn else request.outputs
 
         def start(must_compile: bool) -> tuple[ActorSet, list[DeviceTensor]]:
             nonlocal main
@@ -269,10 +314,20 @@ class Model:
             served = main
             if request.variant != PLAIN:
                 served = self._variants.get(request.variant, partial(self._compile, request.variant), context.check)
-            feeds = [request.feeds[name] for name in served.build.signature.inputs]
-            return served.actors_for(request.outputs, context), self._upload(served.build, feeds)
+            if turn:
+                inputs = turn.inputs_for(served.build.signature, served.build.program, request.feeds)
+            else:
+                inputs = self._upload(served.build, [request.feeds[name] for name in served.build.signature.inputs])
+            return served.actors_for(outputs, context), inputs
 
-        results = self._runner.run(context, start, request.observers, request.to_host)
+        if turn:
+            places = {name: place for place, name in enumerate(outputs)}
+            returned = [places[name] for name in request.outputs]
+            kept = [places[name] for name in turn.carrying.follows.values()]
+            results, own = self._runner.run_and_keep(context, start, request.observers, request.to_host, returned, kept)
+            turn.propose(own)
+        else:
+            results = self._runner.run(context, start, request.observers, request.to_host)
         compiler.keep(main.build)
         return dict(zip(request.outputs, results, strict=True))
 

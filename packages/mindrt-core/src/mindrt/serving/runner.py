@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from mindrt.serving.direct import DirectRuns
 from mindrt.serving.tensor import Tensor
 
 Result: TypeAlias = Array | Tensor
+HandedT = TypeVar("HandedT")
 Start: TypeAlias = Callable[[bool], tuple[ActorSet, list[DeviceTensor]]]
 """Uploads a run's feeds, and gives the actors that they are for.
 
@@ -84,12 +85,44 @@ class Runner:
     def run(
         self, context: OpContext, start: Start, observers: Sequence[Observer] = (), to_host: bool = True
     ) -> list[Result]:
+        return self._run(context, start, observers, self._hand_over, to_host)
+
+    def run_and_keep(
+        self,
+        context: OpContext,
+        start: Start,
+        observers: Sequence[Observer],
+        to_host: bool,
+        returned: Sequence[int],
+        kept: Sequence[int],
+    ) -> tuple[list[Result], list[DeviceTensor]]:
+        """The outputs at the places `returned`, and those that are `kept` on their devices for a state."""
+
+        def divide(
+            tensors: Sequence[DeviceTensor], context: OpContext, to_host: bool
+        ) -> tuple[list[Result], list[DeviceTensor]]:
+            # What the caller is given may be changed, and so may a feed.
+            theirs = {None, *(tensors[place].owner for place in returned)}
+            own = [_own(tensors[place], tensors[place].owner in theirs) for place in kept]
+            self.setup.device.synchronize(context)
+            return self._hand_over([tensors[place] for place in returned], context, to_host), own
+
+        return self._run(context, start, observers, divide, to_host)
+
+    def _run(
+        self,
+        context: OpContext,
+        start: Start,
+        observers: Sequence[Observer],
+        hand_over: Callable[[Sequence[DeviceTensor], OpContext, bool], HandedT],
+        to_host: bool,
+    ) -> HandedT:
         try:
             if self._is_watched or observers:
                 tensors = self._drive_observed(context, start, observers)
             else:
                 tensors = _drive(context, start, *start(False))
-            return self._hand_over(tensors, context, to_host)
+            return hand_over(tensors, context, to_host)
         except self._memory_errors as error:
             raise OutOfMemoryError(f"there is no room for the run's inputs or results: {error}") from error
         finally:
@@ -168,6 +201,11 @@ class Runner:
         if not to_host:
             self.setup.device.synchronize(context)
         return results
+
+
+def _own(tensor: DeviceTensor, shared: bool) -> DeviceTensor:
+    array = tensor.device.copy(tensor.array) if shared else tensor.array
+    return DeviceTensor(array, tensor.dtype, tensor.shape, tensor.device)
 
 
 def _drive(context: OpContext, start: Start, actors: ActorSet, inputs: list[DeviceTensor]) -> list[DeviceTensor]:

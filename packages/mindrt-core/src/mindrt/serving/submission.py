@@ -6,12 +6,15 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mindrt.actors.context import OpContext
 from mindrt.actors.workers import CLOCK, WORKERS, start_thread
 from mindrt.errors import DeadlineExceeded, OverloadedError
 from mindrt.serving.pending import Pending
+
+if TYPE_CHECKING:
+    from mindrt.serving.state import Turn
 
 Results: TypeAlias = dict[str, Any]
 _NO_THREAD = "submit needs a thread, and the system lets this process start no more. Use run, or raise that limit."
@@ -20,11 +23,14 @@ _NO_THREAD = "submit needs a thread, and the system lets this process start no m
 class SubmittedRun(Future[Results]):
     """It stays in the base class's pending state until it is settled, which is what lets `cancel` succeed mid-run."""
 
-    def __init__(self, context: OpContext, pending: Pending) -> None:
+    def __init__(self, context: OpContext, pending: Pending, turn: Turn | None = None) -> None:
         super().__init__()
         self._context = context
         self._pending = pending
         self._compute: Callable[[], Results] | None = None
+        self._turn = turn
+        self._verdict: dict[None, bool] = {}
+        """Whether it succeeds. The first to say so decides, so that a state changes only if there is a result."""
         self._started = False
         self._alarm: int | None = None
         pending.admit(self)
@@ -50,18 +56,31 @@ class SubmittedRun(Future[Results]):
         except BaseException as error:
             self.fail(error)
         else:
-            self._pending.discard(self)
-            with suppress(InvalidStateError):
-                self.set_result(result)
+            if self._decide(succeeds=True):
+                with suppress(InvalidStateError):
+                    self.set_result(result)
 
     def fail(self, error: BaseException) -> None:
-        # The place is freed first, so that whoever wakes on this future can submit again at once.
-        self._pending.discard(self)
         if isinstance(error, CancelledError):
             self.cancel()
-        else:
+        elif self._decide(succeeds=False):
             with suppress(InvalidStateError):
                 self.set_exception(error)
+
+    def cancel(self) -> bool:
+        return self._decide(succeeds=False) and super().cancel()
+
+    def _decide(self, *, succeeds: bool) -> bool:
+        """Free the place and the state first, so that whoever wakes on this future can submit again at once."""
+        if self._verdict.setdefault(None, succeeds) != succeeds:
+            return False
+        self._pending.discard(self)
+        if turn := self._turn:
+            self._turn = None
+            if succeeds:
+                turn.commit()
+            turn.end()
+        return True
 
     def running(self) -> bool:
         return self._started and not self.done()
