@@ -15,6 +15,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import mindrt
 from mindrt.frontends.onnx.element_types import DTYPES
+from mindrt.ir import dtypes
 from tests.onnx.conditioning import bound_for, check_against_float64
 
 UNMATCHABLE = {
@@ -40,7 +41,7 @@ class Case:
         """Whether it uses the default domain only, and its inputs and outputs are tensors of supported types."""
         graph = self.model.graph
         return all(node.domain in ("", "ai.onnx") for node in graph.node) and all(
-            value.type.tensor_type.elem_type in DTYPES for value in (*graph.input, *graph.output)
+            DTYPES.get(value.type.tensor_type.elem_type) in dtypes.ALL for value in (*graph.input, *graph.output)
         )
 
     @property

@@ -20,6 +20,7 @@ from mindrt.backend import operators as op
 from mindrt.frontends.onnx import open_source
 from mindrt.frontends.onnx.element_types import DTYPES
 from mindrt.frontends.onnx.weights import array_of
+from mindrt.ir import dtypes
 from tests.onnx.making import assert_same, floats, model, run
 
 TABLE = np.random.default_rng(0).standard_normal((300, 100)).astype(np.float32)
@@ -180,9 +181,15 @@ def test_weights_that_outgrow_the_temporary_folder(room, tmp_path, monkeypatch):
 @pytest.mark.parametrize("count", [3, 2**16])
 def test_tensors_that_list_their_elements(code, count):
     dtype, source = DTYPES[code], model("g () => (w) {}")
-    limits = [np.iinfo(dtype).min, np.iinfo(dtype).max, 0] if dtype.kind in "iu" else [-1.5, 0, 3]
+    limits = (
+        ["", "é", "a\0"] if dtype == dtypes.STRING else [0.5, 1, 4] if dtype == dtypes.FLOAT8_E8M0 else [-1.5, 0, 3]
+    )
+    if dtype in dtypes.INTEGERS | dtypes.SMALL_INTEGERS:
+        limits = [dtypes.lowest(dtype), dtypes.highest(dtype), 0]
     weights = np.resize(np.array(limits, dtype), count)
     source.graph.initializer.append(helper.make_tensor("w", code, [count], weights))
+    if dtype == dtypes.STRING:
+        source.graph.initializer[0].string_data[:] = [each.encode() for each in weights]  # `make_tensor` drops the NUL
     assert not source.graph.initializer[0].raw_data
     np.testing.assert_array_equal(*run(source.SerializeToString()), weights, strict=True)
 

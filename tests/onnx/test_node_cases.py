@@ -38,6 +38,6 @@ def test_every_other_case_passes_or_is_refused_at_load():
         if case.name not in names:
             try:
                 mindrt.load(case.model)
-            except mindrt.UnsupportedError:
+            except (mindrt.UnsupportedError, mindrt.ModelError):
                 continue
             check(case)

@@ -29,6 +29,9 @@ class NumpyDevice(DeviceContext):
         super().__init__(options)
         self._recycler = Recycler()
 
+    def stores(self, dtype: DType) -> bool:
+        return True
+
     def upload(self, array: Array) -> Array:
         return array
 

@@ -130,7 +130,7 @@ class Selector:
     def _declines(self, device: DeviceContext, node: Node) -> Declined | None:
         for value in (*node.inputs, *node.outputs):
             if not device.stores(value.dtype):
-                return Declined(f"it stores no {value.dtype}")
+                return Declined(f"it stores no {dtypes.name(value.dtype)}")
         if node.operator is op.sizes:
             return None
         answer = device.plain_kernel(node) if self._plain else device.declines(node)

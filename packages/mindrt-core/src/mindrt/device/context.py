@@ -84,7 +84,7 @@ class DeviceContext(ABC):
 
     def stores(self, dtype: DType) -> bool:
         """Whether its arrays can have this dtype. Core keeps other tensors, and the nodes on them, on the host."""
-        return True
+        return dtype in dtypes.ALL
 
     @final
     def holder_of(self, dtype: DType) -> DeviceContext:
@@ -92,7 +92,9 @@ class DeviceContext(ABC):
         if self.stores(dtype):
             return self
         if self.host_device is None:
-            raise UnsupportedError(f"the device {self.name!r} stores no {dtype}. Install mindrt-cpu to hold that.")
+            raise UnsupportedError(
+                f"the device {self.name!r} stores no {dtypes.name(dtype)}. Install mindrt-cpu to hold that."
+            )
         return self.host_device
 
     def describe(self, array: DeviceArray) -> ValueType:

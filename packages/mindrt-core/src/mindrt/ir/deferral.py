@@ -104,5 +104,5 @@ def _demand_on(value: Value, inputs: Sequence[Value], unknown: NotYetKnown) -> D
         return unknown.demand if value is unknown.value else Demand.RANK
     if not all(dims.is_static(other.shape) for other in inputs):
         return Demand.RANK if dims.is_static(value.shape) else Demand.SHAPE
-    small = value.constant is None and dims.at_most(value.type.size, MOST_ELEMENTS)
+    small = value.constant is None and not value.dtype.hasobject and dims.at_most(value.type.size, MOST_ELEMENTS)
     return Demand.CONTENTS if small else Demand.RANK

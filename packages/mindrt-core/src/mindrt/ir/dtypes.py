@@ -1,4 +1,4 @@
-"""The element types. A dtype is NumPy's own, with bfloat16 from ml_dtypes."""
+"""The element types. A dtype is NumPy's own, or for bfloat16 and the types of 8 bits or fewer that of ml_dtypes."""
 
 from typing import Any, TypeAlias
 
@@ -31,6 +31,36 @@ FLOATS = HALVES | {FLOAT32, FLOAT64}
 NUMBERS = INTEGERS | FLOATS
 BITS = INTEGERS | {BOOL}
 ALL = NUMBERS | {BOOL}
+"""All that operators compute with. The dtypes below are only moved about, or converted to these."""
+
+STRING: DType = np.dtype(object)
+"""Each element is a `str`."""
+SMALL_INTEGERS: frozenset[DType] = frozenset(map(np.dtype, ("int4", "uint4", "int2", "uint2")))
+FLOAT8_E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+"""A power of two, with no sign and no zero."""
+_EIGHT_BITS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
+SMALL_FLOATS: frozenset[DType] = frozenset(
+    map(np.dtype, (*_EIGHT_BITS, "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"))
+)
+SMALL = SMALL_INTEGERS | SMALL_FLOATS
+"""An element takes a byte in memory, of which it uses the low `bit_width` bits."""
+STORABLE = ALL | SMALL | {STRING}
+"""All that the elements of a model's tensors may be."""
+
+
+def name(dtype: object) -> str:
+    return "string" if dtype is STRING else str(dtype)
+
+
+def bit_width(dtype: DType) -> int:
+    if dtype in SMALL:
+        return int((ml_dtypes.iinfo if dtype in SMALL_INTEGERS else ml_dtypes.finfo)(dtype).bits)
+    return 8 * dtype.itemsize
+
+
+def zero(dtype: DType) -> Array:
+    """What fills the gaps in a tensor, as a scalar."""
+    return np.array("", dtype) if dtype == STRING else np.zeros((), dtype)
 
 
 def accumulator(dtype: DType) -> DType:
@@ -42,11 +72,11 @@ def lowest(dtype: DType) -> float:
     """The identity of a maximum."""
     if dtype in FLOATS:
         return -np.inf
-    return False if dtype == BOOL else np.iinfo(dtype).min
+    return False if dtype == BOOL else int(ml_dtypes.iinfo(dtype).min)
 
 
 def highest(dtype: DType) -> float:
     """The identity of a minimum."""
     if dtype in FLOATS:
         return np.inf
-    return True if dtype == BOOL else np.iinfo(dtype).max
+    return True if dtype == BOOL else int(ml_dtypes.iinfo(dtype).max)

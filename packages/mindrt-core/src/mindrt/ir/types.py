@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mindrt.ir import dims
+from mindrt.ir import dims, dtypes
 from mindrt.ir.dims import Shape, Sizes
 from mindrt.ir.dtypes import DType
 from mindrt.ir.expressions import Dim, Symbol
 
 
 def format_type(dtype: object, shape: Iterable[object]) -> str:
-    return f"{dtype}[{', '.join(map(str, shape))}]"
+    return f"{dtypes.name(dtype)}[{', '.join(map(str, shape))}]"
 
 
 @dataclass(frozen=True, slots=True)

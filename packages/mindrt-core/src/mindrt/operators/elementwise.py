@@ -11,7 +11,7 @@ from inspect import Parameter, Signature
 import numpy as np
 
 from mindrt.ir import Array, Dim, DType, Fusion, Operand, Operator, Value, ValueType, dims, dtypes, operator, require
-from mindrt.ir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS
+from mindrt.ir.dtypes import ALL, BITS, BOOL, FLOATS, INTEGERS, NUMBERS, STORABLE
 from mindrt.ir.overflow import assuming
 from mindrt.operators.rules import broadcast_shapes, common_dtype, name_dtypes
 
@@ -121,7 +121,7 @@ def where(condition: Value, x: Value, y: Value) -> ValueType:
     `x` and `y` have one dtype, of any kind. A NaN on the side that is not chosen has no effect.
     """
     common_dtype(condition, among={BOOL})
-    return ValueType(common_dtype(x, y), broadcast_shapes(condition.shape, x.shape, y.shape))
+    return ValueType(common_dtype(x, y, among=STORABLE), broadcast_shapes(condition.shape, x.shape, y.shape))
 
 
 where.on_elements(np.frompyfunc(dims.select, 3, 1))

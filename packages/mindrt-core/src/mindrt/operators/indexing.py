@@ -96,7 +96,7 @@ def scatter_along_axis(
     require(updates.rank == indices.rank, *facts)
     for a, b in zip(updates.shape, indices.shape, strict=True):
         same_size(a, b, *facts)
-    return ValueType(common_dtype(x, updates), x.shape)
+    return ValueType(common_dtype(x, updates, among=dtypes.STORABLE if combine == "replace" else dtypes.ALL), x.shape)
 
 
 @operator()
@@ -106,6 +106,7 @@ def nonzero(x: Value) -> ValueType:
     The vector has any dtype, and NaN is not zero. The positions rise. Their count depends on the data, so the kernel
     makes its own result.
     """
+    common_dtype(x)
     require(x.rank == 1, "expected a vector, not {}", x.type)
     return ValueType(dtypes.INT64, (new_size("nonzero"),))
 

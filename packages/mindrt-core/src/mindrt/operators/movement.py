@@ -128,7 +128,7 @@ def concat(*parts: Value, axis: int) -> ValueType:
         require(part.rank == first.rank, *facts)
         pairs = enumerate(zip(shape, part.shape, strict=True))
         shape = tuple(a + b if index == axis else same_size(a, b, *facts) for index, (a, b) in pairs)
-    return ValueType(common_dtype(*parts), shape)
+    return ValueType(common_dtype(*parts, among=dtypes.STORABLE), shape)
 
 
 concat.on_elements(lambda *parts, axis: np.concatenate(parts, axis))
@@ -155,7 +155,7 @@ def pad(
         if mode != "constant":
             require(dims.either(dims.less(0, size), dims.equal(low + high, 0)), "{} has no elements to repeat", x.type)
     shape = tuple(low + size + high for size, low, high in zip(x.shape, before, after, strict=True))
-    return ValueType(common_dtype(x, fill), shape)
+    return ValueType(common_dtype(x, fill, among=dtypes.STORABLE), shape)
 
 
 @operator(Fusion.GENERATOR)

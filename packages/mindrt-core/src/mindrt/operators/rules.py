@@ -10,6 +10,8 @@ _KINDS = {
     dtypes.INTEGERS: "integers",
     dtypes.NUMBERS: "numbers",
     dtypes.BITS: "integers or bools",
+    dtypes.ALL: "numbers or bools",
+    frozenset({dtypes.STRING}): "strings",
 }
 
 
@@ -22,7 +24,7 @@ def common_dtype(*values: Value, among: Set[DType] = dtypes.ALL) -> DType:
         require(
             False,
             "expected {}, not {}",
-            _KINDS.get(frozenset(among)) or " or ".join(sorted(map(str, among))),
+            _KINDS.get(frozenset(among)) or " or ".join(sorted(map(dtypes.name, among))),
             first.type,
         )
     return first.dtype

@@ -13,7 +13,7 @@ import numpy as np
 
 from mindrt.device.saving import SEGMENT_ALIGNMENT, Segment
 from mindrt.errors import UnsupportedError
-from mindrt.ir import Array, Expression
+from mindrt.ir import Array, Expression, dtypes
 from mindrt.ir.size_table import read_sizes, write_sizes
 
 Form: TypeAlias = tuple[str, Iterable[object]]
@@ -73,6 +73,8 @@ class Encoder:
         match part:
             case Segment(contents):
                 return "segment", (self._place(np.frombuffer(contents, np.uint8), SEGMENT_ALIGNMENT), len(contents))
+            case np.ndarray() if part.dtype == dtypes.STRING:
+                return "strings", (part.shape, *part.flat)
             case np.ndarray():
                 return "array", self._array_fields(part)
             case np.generic():
@@ -116,6 +118,7 @@ def decode(table: Mapping[str, Sequence[Any]], makers: Makers, data: memoryview,
         "size": read_sizes(table["sizes"]).__getitem__,
         "segment": lambda offset, size: Segment(data[offset : offset + size], file, start + offset),
         "array": lambda offset, dtype, shape, strides: np.ndarray(shape, dtype, data, offset, strides),
+        "strings": lambda shape, *strings: np.array(strings, dtypes.STRING).reshape(shape),
         "scalar": lambda dtype, contents: np.frombuffer(contents, dtype)[0],
         "dtype": np.dtype,
         "bytes": bytes.fromhex,

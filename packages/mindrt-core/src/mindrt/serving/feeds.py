@@ -37,12 +37,12 @@ def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> st
 
 def detached(name: str, feed: object) -> object:
     """A feed that the caller can no longer change, unless it lies on another device than the host."""
-    if isinstance(feed, Tensor | int | float) or is_on_accelerator(feed):
+    if isinstance(feed, Tensor | int | float | str | bytes) or is_on_accelerator(feed):
         return feed
     if isinstance(feed, list | tuple):
         return [detached(name, part) for part in feed]
     try:
-        return as_array(feed).copy()
+        return as_array(feed, among=dtypes.STORABLE).copy()
     except InputError as error:
         raise _naming(name, error) from error.__cause__
 
@@ -59,7 +59,7 @@ def to_device(
     `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
     """
     wanted = declared.dtype
-    if type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL:
+    if type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL and wanted is not dtypes.STRING:
         return DeviceTensor.upload(feed, device)
     try:
         tensor = _convert(feed, declared, device, main)
@@ -78,5 +78,5 @@ def _convert(feed: object, declared: TensorType, device: DeviceContext, main: De
         if tensor.dtype not in dtypes.ALL:
             raise InputError(f"{tensor.dtype} is not a dtype that mindrt has.")
         return tensor if device is main else DeviceTensor.upload(tensor.download(), device)
-    untyped = isinstance(feed, list | tuple | int | float)
-    return DeviceTensor.upload(as_array(feed, declared.dtype if untyped else None), device)
+    untyped = isinstance(feed, list | tuple | int | float | str | bytes)
+    return DeviceTensor.upload(as_array(feed, declared.dtype if untyped else None, dtypes.STORABLE), device)

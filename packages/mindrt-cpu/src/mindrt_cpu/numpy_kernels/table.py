@@ -28,7 +28,7 @@ def _quiet(function: Function) -> Function:
     @np.errstate(all="ignore")
     def run(*inputs: Array, **attributes: object) -> Array | tuple[Array, ...]:
         result = function(*inputs, **attributes)
-        return result if isinstance(result, tuple) else np.asarray(result)
+        return result if isinstance(result, tuple) else np.asarray(result, object if type(result) is str else None)
 
     return run
 

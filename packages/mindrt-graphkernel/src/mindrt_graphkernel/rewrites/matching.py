@@ -60,6 +60,9 @@ class Rules:
 
         def first_match(node: Node) -> Value | None:
             seen.add(node)
+            # Strings and the smallest numbers are only moved about, and no rule is written for them.
+            if any(value.known_type and value.dtype not in dtypes.ALL for value in node.outputs):
+                return None
             result = next(filter(None, (rule(node, scene) for rule in self.table.get(node.operator, ()))), None)
             if result:
                 _pass_on_origins(node, _new_nodes(result, seen), rewriter.uses)

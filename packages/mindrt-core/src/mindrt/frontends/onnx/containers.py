@@ -84,7 +84,7 @@ def padded(x: Value, shape: Shape) -> Value:
     if x.shape == shape:
         return x
     extra = tuple(wanted - size for wanted, size in zip(shape, x.shape, strict=True))
-    return op.pad(x, constant(0, x.dtype), before=(0,) * x.rank, after=extra)
+    return op.pad(x, constant(dtypes.zero(x.dtype)), before=(0,) * x.rank, after=extra)
 
 
 def to_tensors(items: Iterable[object], likes: Iterable[object]) -> list[Value]:

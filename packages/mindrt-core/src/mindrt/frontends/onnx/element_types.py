@@ -1,5 +1,6 @@
 """ONNX's numbers for element types."""
 
+import numpy as np
 from onnx import TensorProto
 
 from mindrt.errors import ModelError, UnsupportedError
@@ -19,6 +20,19 @@ DTYPES: dict[int, DType] = {
     TensorProto.BFLOAT16: dtypes.BFLOAT16,
     TensorProto.FLOAT: dtypes.FLOAT32,
     TensorProto.DOUBLE: dtypes.FLOAT64,
+    TensorProto.STRING: dtypes.STRING,
+    TensorProto.INT4: np.dtype("int4"),
+    TensorProto.UINT4: np.dtype("uint4"),
+    TensorProto.INT2: np.dtype("int2"),
+    TensorProto.UINT2: np.dtype("uint2"),
+    TensorProto.FLOAT8E4M3FN: np.dtype("float8_e4m3fn"),
+    TensorProto.FLOAT8E4M3FNUZ: np.dtype("float8_e4m3fnuz"),
+    TensorProto.FLOAT8E5M2: np.dtype("float8_e5m2"),
+    TensorProto.FLOAT8E5M2FNUZ: np.dtype("float8_e5m2fnuz"),
+    TensorProto.FLOAT8E8M0: dtypes.FLOAT8_E8M0,
+    TensorProto.FLOAT4E2M1: np.dtype("float4_e2m1fn"),
+    TensorProto.FLOAT6E2M3: np.dtype("float6_e2m3fn"),
+    TensorProto.FLOAT6E3M2: np.dtype("float6_e3m2fn"),
 }
 
 
@@ -27,7 +41,5 @@ def dtype_of(code: int, what: str = "a tensor") -> DType:
         return DTYPES[code]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{what} has the element type {code}, which ONNX does not define.")
-    raise UnsupportedError(
-        f"{what} has the element type {TensorProto.DataType.Name(code).lower()}. "
-        "mindrt supports bool, integers of 8 to 64 bits, float16, bfloat16, float32 and float64."
-    )
+    name = TensorProto.DataType.Name(code).lower()
+    raise UnsupportedError(f"{what} has the element type {name}, which mindrt does not support.")

@@ -6,7 +6,6 @@ temporary folder, or none that can be written to, and there the tensors stay in 
 """
 
 import io
-import math
 import mmap
 import tempfile
 from contextlib import suppress
@@ -18,6 +17,7 @@ import numpy as np
 
 from mindrt.errors import ModelError
 from mindrt.finalizers import finalize
+from mindrt.frontends.onnx.bits import byte_count, unpack
 from mindrt.ir import Array, DType
 
 SMALL = 2**16
@@ -116,8 +116,10 @@ class Stored:
     dtype: DType
     shape: tuple[int, ...]
 
+    def data(self) -> Array:
+        """Its bytes, as the model's file had them."""
+        return self.store.view(self.offset, np.dtype(np.uint8), byte_count(self.dtype, self.shape))
+
 
 def array_of(tensor: Array | Stored) -> Array:
-    if isinstance(tensor, Stored):
-        return tensor.store.view(tensor.offset, tensor.dtype, math.prod(tensor.shape)).reshape(tensor.shape)
-    return tensor
+    return unpack(tensor.data(), tensor.dtype, tensor.shape) if isinstance(tensor, Stored) else tensor

@@ -7,7 +7,7 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.operands import as_scalar, dim_of, require_all
 from mindrt.frontends.onnx.ranges import Naturals, NonNegativeFloat, PositiveInt, Range
-from mindrt.frontends.onnx.registry import Floats, Ints, converter
+from mindrt.frontends.onnx.registry import Floats, Ints, Strings, converter
 from mindrt.ir import (
     Array,
     Dim,
@@ -36,11 +36,14 @@ def literal(
     value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: Strings | None = None,
 ) -> Value:
     forms = {
         None: (value, sparse_value),
         dtypes.FLOAT32: (value_float, value_floats),
         dtypes.INT64: (value_int, value_ints),
+        dtypes.STRING: (value_string, value_strings),
     }
     given = [constant(data, dtype) for dtype, pair in forms.items() for data in pair if data is not None]
     require(len(given) == 1, "it must have exactly one value, not {}", len(given))

@@ -159,7 +159,7 @@ def pad_by_attributes(x: Value, *, pads: Ints, mode: PadMode = "constant", value
 def pad(
     x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: PadMode = "constant"
 ) -> Value:
-    fill = constant(0, x.dtype) if fill is None or 0 in fill.shape else as_scalar(fill)
+    fill = constant(dtypes.zero(x.dtype)) if fill is None or 0 in fill.shape else as_scalar(fill)
     return _pad(x, dims_of(pads), fill, range(x.rank) if axes is None else axes_of(axes), mode)
 
 
@@ -197,7 +197,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Ints | None = None) -> Valu
     growth = [size - x.shape[axis] for axis, size in zip(chosen, sizes, strict=True)]
     before = [dims.maximum(extra, 0) // 2 - dims.maximum(-extra, 0) // 2 for extra in growth]
     after = [extra - low for extra, low in zip(growth, before, strict=True)]
-    return _pad(x, (*before, *after), constant(0, x.dtype), chosen, "constant")
+    return _pad(x, (*before, *after), constant(dtypes.zero(x.dtype)), chosen, "constant")
 
 
 def _image_sizes(x: Value, blocksize: int) -> Shape:
@@ -230,4 +230,4 @@ def triangle(x: Value, diagonal: Value | None = None, *, upper: bool = True) -> 
     require(x.rank >= 2, "expected matrices, not {}", x.type)
     offset = 0 if diagonal is None else dims.clamp(dim_of(diagonal), -(2**48), 2**48)
     rows, columns = op.expand_dims(op.arange(offset, x.shape[-2]), 1), op.arange(0, x.shape[-1])
-    return op.where(op.less_equal(rows, columns) if upper else op.less_equal(columns, rows), x, 0)
+    return op.where(op.less_equal(rows, columns) if upper else op.less_equal(columns, rows), x, dtypes.zero(x.dtype))
