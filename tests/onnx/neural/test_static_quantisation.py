@@ -80,10 +80,10 @@ def quantised(folder, format, activations, weights, per_channel):
     return folder / "bytes.onnx"
 
 
-def run_as_written(path, feeds):
-    """onnxruntime's own products of bytes saturate on some processors, unless it is told to take care."""
+def run_as_written(path, feeds, careful):
+    """onnxruntime's products of uint8 may saturate unless it is careful, and then it has none of int8."""
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(careful)))
     return onnxruntime.InferenceSession(path, options).run(None, feeds)[0]
 
 
@@ -100,15 +100,29 @@ def run_as_written(path, feeds):
 )
 def test_a_network_stays_in_bytes(format, activations, weights, per_channel, tmp_path):
     path = quantised(tmp_path, format, activations, weights, per_channel)
+    check_network(path, original=path, careful=(format, activations) != ("QOperator", "QInt8"))
+
+
+@pytest.mark.parametrize("format", ["QDQ", pytest.param("QOperator", marks=pytest.mark.slow)])
+def test_a_network_that_onnxruntime_has_optimised_and_saved(format, tmp_path):
+    path, options = quantised(tmp_path, format, "QUInt8", "QInt8", per_channel=True), onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(path, options)
+    nodes = onnx.load(options.optimized_model_filepath).graph.node
+    assert {"QLinearConv", "NhwcMaxPool", "QLinearAdd"} <= {it.op_type for it in nodes if it.domain == "com.microsoft"}
+    check_network(options.optimized_model_filepath, original=path)
+
+
+def check_network(path, original, careful=True):
     model = mindrt.load(path)
     explanation = model.explain()
     written = re.findall(r" on cpu -> (\w+)\[n,", explanation)
     assert len(written) > 8 and set(written[:-1]) <= {"int8", "uint8"}, explanation
     assert "numpy" not in explanation.lower() and "depthwise" in explanation
 
-    (step,) = (it for it in onnx.load(path).graph.initializer if it.name == "y_scale")
+    (step,) = (it for it in onnx.load(original).graph.initializer if it.name == "y_scale")
     for sizes in ((1, 32, 32), (3, 21, 45)):
         feeds = {"x": image(9, *sizes)}
-        difference = model.run(feeds)["y"] - run_as_written(path, feeds)
+        difference = model.run(feeds)["y"] - run_as_written(original, feeds, careful)
         # A tie that is rounded the other way in an early layer can move a result by one step.
         assert np.abs(difference).max() < 1.01 * onnx.numpy_helper.to_array(step)

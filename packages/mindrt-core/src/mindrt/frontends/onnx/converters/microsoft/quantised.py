@@ -14,6 +14,7 @@ from mindrt.frontends.onnx.converters.quantised import (
     for_columns,
     for_rows,
     integer_matmul,
+    quantised_convolution,
     requantize,
     spread,
     zero_or_default,
@@ -250,16 +251,43 @@ def softmax(
     return _stored(op.softmax(_real(x, x_scale, x_zero), axes=axes), scale, zero, x.dtype)
 
 
-def _pooled(pool: Callable[[Value], Value], x: Value, channels_last: bool) -> Value:
+def _on_image(layer: Callable[[Value], Value], x: Value, channels_last: bool) -> Value:
+    """`layer` takes and gives images whose channels come first."""
     windows.spatial_axes(x)
-    return op.move_axis(pool(op.move_axis(x, -1, 1)), 1, -1) if channels_last else pool(x)
+    return op.move_axis(layer(op.move_axis(x, -1, 1)), 1, -1) if channels_last else layer(x)
+
+
+@converter("QLinearConv", domain=MICROSOFT)
+def convolution(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    channels_last: bool = False,
+    **sliding: Unpack[windows.Convolving],
+) -> Value:
+    """The weights keep ONNX's order of axes under `channels_last`."""
+    others = x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias
+    return _on_image(lambda image: quantised_convolution(image, *others, **sliding), x, channels_last)
+
+
+@converter("NhwcMaxPool", domain=MICROSOFT)
+def max_pool(x: Value, **sliding: Unpack[windows.Pooling]) -> Value:
+    return _on_image(lambda image: windows.max_pool(image, outputs=1, **sliding)[0], x, channels_last=True)
 
 
 @converter("QLinearGlobalAveragePool", domain=MICROSOFT)
 def global_average_pool(
     x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: bool = False
 ) -> Value:
-    return _stored(_pooled(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)
+    mean = _on_image(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last)
+    return _stored(mean, scale, zero, x.dtype)
 
 
 @converter("QLinearAveragePool", domain=MICROSOFT)
@@ -275,4 +303,4 @@ def average_pool(
     **sliding: Unpack[windows.Pooling],
 ) -> Value:
     pool = partial(windows.average_pool, count_include_pad=count_include_pad, **sliding)
-    return _stored(_pooled(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)
+    return _stored(_on_image(pool, _real(x, x_scale, x_zero), channels_last), scale, zero, x.dtype)
