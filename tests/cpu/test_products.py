@@ -12,7 +12,7 @@ from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.target import TARGETS, host_target
 from tests.cpu.guarded import WIDTHS, check, compare, draw, load_both
 
-DOTTING = [name for name in TARGETS if name not in WIDTHS]
+DOTTING = [name for name, target in TARGETS.items() if target.dot_dtype and not target.multiplies_bfloat16]
 OTHER_TILES = [name for name in WIDTHS if name != host_target().name]
 TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_TILES)]
 DEEP = {"k": (0, 1, 3, 8, 33, 769, 1601), "n": (0, 1, 5, 16, 33, 401), "b": (0, 1, 3)}

@@ -49,6 +49,10 @@ _X86_FLAGS = {
 _IN_NUMPY = {"+avx2": "AVX2", "+avx512f": "AVX512F", "+neon": "ASIMD", "+dotprod": "ASIMDDP"}
 """Features that also need the system's support, about which NumPy has already asked it."""
 
+_AT_HWCAP2 = 26
+_HWCAP2_BF16 = 1 << 14
+"""Linux's word of further features on Arm, and the bit in it for bfloat16, which NumPy does not report."""
+
 _CPUID = bytes.fromhex(
     ("4989c8" if sys.platform == WINDOWS else "4989f8")  # mov r8, the one argument
     + "53"  # push rbx
@@ -80,13 +84,19 @@ def features() -> frozenset[str]:
 
     allowed = {feature for feature, name in _IN_NUMPY.items() if __cpu_features__.get(name)}
     if architecture() != X86:
-        return frozenset(allowed)
+        return frozenset(allowed | _reported_on_arm())
     try:
         reported = _reported_by_cpuid()
     except NoExecutableMemory:
         # Saved code can still be mapped from its file. Linux is only the second choice, as emulators do not alter it.
         reported = _reported_by_linux()
     return frozenset(reported - _IN_NUMPY.keys() | allowed)
+
+
+def _reported_on_arm() -> set[str]:
+    if architecture() != ARM or sys.platform != "linux":
+        return set()
+    return {"+bf16"} if ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_BF16 else set()
 
 
 def _reported_by_cpuid() -> set[str]:

@@ -27,6 +27,8 @@ class Target:
     """What the code may use, by LLVM's names. They include all that `processor` implies."""
     dot_dtype: str | None = None
     """If one instruction sums four products with int8, the dtype of their other factors."""
+    multiplies_bfloat16: bool = False
+    """Whether one instruction adds two products of bfloat16 to a float32."""
     system: str = sys.platform
     """It decides the calling convention, and the calls for clocks and locks."""
 
@@ -46,15 +48,19 @@ class Target:
 
 _AVX2 = ("+avx2", "+fma", "+f16c", "+bmi", "+bmi2", "+lzcnt", "+movbe")
 _AVX512 = (*_AVX2, "+avx512f", "+avx512bw", "+avx512cd", "+avx512dq", "+avx512vl")
+_AVX512_VNNI = (*_AVX512, "+avx512vnni")
+_NEON_DOT = ("+neon", "+dotprod")
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512-vnni", 16, 8, 2, X86, "x86-64-v4", (*_AVX512, "+avx512vnni"), "uint8"),
+        Target("avx512-bf16", 16, 8, 2, X86, "x86-64-v4", (*_AVX512_VNNI, "+avx512bf16"), "uint8", True),
+        Target("avx512-vnni", 16, 8, 2, X86, "x86-64-v4", _AVX512_VNNI, "uint8"),
         Target("avx512", 16, 8, 2, X86, "x86-64-v4", _AVX512),
         Target("avx2-vnni", 8, 6, 2, X86, "x86-64-v3", (*_AVX2, "+avxvnni"), "uint8"),
         Target("avx2", 8, 6, 2, X86, "x86-64-v3", _AVX2),
-        Target("neon-dot", 4, 6, 4, ARM, "generic", ("+neon", "+dotprod"), "int8"),
+        Target("neon-bf16", 4, 6, 4, ARM, "generic", (*_NEON_DOT, "+bf16"), "int8", True),
+        Target("neon-dot", 4, 6, 4, ARM, "generic", _NEON_DOT, "int8"),
         Target("neon", 4, 6, 4, ARM, "generic", ("+neon",)),
         Target("baseline", 4, 4, 2, X86, "x86-64", ()),
     )

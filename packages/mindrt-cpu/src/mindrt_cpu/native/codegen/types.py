@@ -15,6 +15,7 @@ class Kind(enum.Enum):
     UNSIGNED = enum.auto()
     FLOAT = enum.auto()
     BRAIN_FLOAT = enum.auto()
+    BRAIN_FLOAT_PAIR = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ INT8, INT16, INT32, INT64 = (Type(Kind.SIGNED, bits) for bits in (8, 16, 32, 64)
 UINT8, UINT16, UINT32, UINT64 = (Type(Kind.UNSIGNED, bits) for bits in (8, 16, 32, 64))
 FLOAT16, FLOAT32, FLOAT64 = (Type(Kind.FLOAT, bits) for bits in (16, 32, 64))
 BFLOAT16 = Type(Kind.BRAIN_FLOAT, 16)
+BFLOAT16_PAIR = Type(Kind.BRAIN_FLOAT_PAIR, 32)
+"""Two neighbours along the depth of a product, the first in the low half."""
 
 TYPES = {
     "bool": BOOL,

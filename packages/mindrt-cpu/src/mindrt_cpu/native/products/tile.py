@@ -6,6 +6,7 @@ stream. The left operand is read where it lies, one broadcast element at a time,
 Integer products take two depths in a step: a left element is an int32 that holds two int16, and a panel has both depths
 of a column side by side. Their products are exact in 32 bits, so nothing saturates. Where the target multiplies bytes,
 the elements of both sides may instead be words of FOUR_BYTES, which keep to the bounds of `add_bounded_byte_dots`.
+A panel of BFLOAT16_PAIR has float32 sums, and the left elements then have the bits of such pairs too.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindrt_cpu.native.codegen import (
+    BFLOAT16_PAIR,
     CACHE_LINE,
     FLOAT32,
     FLOAT64,
@@ -32,6 +34,7 @@ from mindrt_cpu.native.codegen import (
     multiply_add,
     select,
 )
+from mindrt_cpu.native.codegen.bfloat16 import add_pair_dots
 from mindrt_cpu.native.codegen.dots import add_bounded_byte_dots, dot_pairs
 
 FOUR_BYTES = UINT32
@@ -40,6 +43,8 @@ _UNROLLED = 4
 
 def sum_type(panel_element: Type) -> Type:
     """The type of the sums, and of the left operand's elements."""
+    if panel_element == BFLOAT16_PAIR:
+        return FLOAT32
     return panel_element.computed if panel_element.is_float else INT32
 
 
@@ -50,7 +55,7 @@ def _most_rows(k: Code, panel_element: Type) -> int:
 
 def depths_per_step(panel_element: Type) -> int:
     """How many of a column's elements one step takes."""
-    return 1 if panel_element.is_float or panel_element == FOUR_BYTES else 2
+    return 1 if panel_element.is_float or panel_element in (FOUR_BYTES, BFLOAT16_PAIR) else 2
 
 
 class Tile:
@@ -94,6 +99,8 @@ class Tile:
 
 
 def _add_products(total: Value, left: Value, right: Value) -> Value:
+    if right.type.scalar == BFLOAT16_PAIR:
+        return add_pair_dots(total, left, right)
     if total.type.is_float:
         return multiply_add(left, right, total)
     if right.type.scalar == FOUR_BYTES:
