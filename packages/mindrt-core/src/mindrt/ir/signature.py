@@ -44,5 +44,5 @@ class Signature:
     """How many of the model's own nodes are of each kind, if its front end counts them."""
     description: Mapping[str, str | int] = field(default_factory=dict)
     """What else the file says of itself, such as its producer's name."""
-    size_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each input and output, the file's own text for each size, even if that is "?". It is empty for a number."""
+    written_shapes: Mapping[str, tuple[int | str | None, ...]] = field(default_factory=dict)
+    """Of the inputs and outputs as the file has them, right or wrong. A size that it names "?" is still "?"."""

@@ -32,7 +32,7 @@ def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signat
     description = asdict(model.description)
     metadata = description.pop("custom_metadata_map")
     operators = dict(Counter(_operators(graph)))
-    return built, Signature(inputs, types, optional, metadata, operators, description, model.size_names)
+    return built, Signature(inputs, types, optional, metadata, operators, description, model.written_shapes)
 
 
 def _operators(graph: OnnxGraph) -> Iterator[str]:

@@ -57,11 +57,8 @@ class Parser:
         producer, name, summary, domain, documentation = map(text, texts)
         metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
         description = Description(producer, name, summary, domain, documentation, model.model_version, metadata)
-        size_names = {
-            text(declaration.name): tuple(text(size.dim_param) for size in declaration.type.tensor_type.shape.dim)
-            for declaration in (*model.graph.output, *model.graph.input)
-        }
-        return OnnxModel(graph, _opsets(model.opset_import), functions, description, size_names)
+        shapes = {text(each.name): _written_shape(each) for each in (*model.graph.output, *model.graph.input)}
+        return OnnxModel(graph, _opsets(model.opset_import), functions, description, shapes)
 
     def function(self, function: FunctionProto) -> OnnxFunction:
         inputs, outputs = _names(function.input), _names(function.output)
@@ -149,15 +146,20 @@ def _require_tensor(declaration: ValueInfoProto, side: str) -> None:
         dtype_of(tensor.elem_type, what)
 
 
-def _declared_type(declaration: ValueInfoProto) -> TensorType:
-    tensor = declaration.type.tensor_type
+def _written_shape(declaration: ValueInfoProto) -> tuple[int | str | None, ...]:
     shape: list[int | str | None] = []
-    for size in tensor.shape.dim:
+    for size in declaration.type.tensor_type.shape.dim:
         if size.HasField("dim_value"):
             shape.append(size.dim_value if size.dim_value >= 0 else None)
         else:
-            shape.append(None if size.dim_param in _NO_NAME else text(size.dim_param))
-    return TensorType(DTYPES.get(tensor.elem_type), tuple(shape) if tensor.HasField("shape") else None)
+            shape.append(text(size.dim_param) or None)
+    return tuple(shape)
+
+
+def _declared_type(declaration: ValueInfoProto) -> TensorType:
+    tensor = declaration.type.tensor_type
+    shape = tuple(None if size in _NO_NAME else size for size in _written_shape(declaration))
+    return TensorType(DTYPES.get(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
 def _require_closed(graph: OnnxGraph) -> None:

@@ -90,5 +90,5 @@ class OnnxModel:
     functions: Mapping[tuple[str, str, str], OnnxFunction]
     """By domain, name and overload."""
     description: Description
-    size_names: Mapping[str, tuple[str, ...]]
-    """Of the inputs and outputs, exactly as they are written."""
+    written_shapes: Mapping[str, tuple[int | str | None, ...]]
+    """Of the inputs and outputs, with the names that stand for no name."""
