@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import mindrt
+from mindrt.cli import main
 from mindrt.compat.onnxruntime import install
 from tests.compat.test_onnxruntime import MODEL
+from tests.compat.without_onnxruntime import make_python
 
 
 @pytest.fixture
@@ -18,8 +21,13 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
-def printed(program, *arguments, **variables):
-    command = [sys.executable, "-W", "error", "-c", program, *map(str, arguments)]
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    return make_python(tmp_path_factory.mktemp("python"))
+
+
+def printed(program, *arguments, python=sys.executable, **variables):
+    command = [python, "-W", "error", "-c", program, *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | variables))
 
 
@@ -50,3 +58,103 @@ def test_a_wrong_option_is_refused_at_once():
         install(precision="int7")
     with pytest.raises(mindrt.InputError, match="no option 'precison'"):
         install(precison="int8")
+    with pytest.raises(mindrt.InputError, match="cannot inherit plugins"):
+        install(inherit=True, plugins=[object()])
+
+
+def test_libraries_find_what_they_look_for_where_onnxruntime_is_absent(bare_python, path):
+    program = """
+import importlib.metadata, importlib.util, json, sys
+assert not importlib.util.find_spec("onnxruntime")
+import mindrt.compat.onnxruntime
+mindrt.compat.onnxruntime.install()
+mindrt.compat.onnxruntime.install()
+import onnxruntime.capi._pybind_state as state
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.quantization")
+assert state.InvalidArgument is InvalidArgument is mindrt.InputError and not hasattr(state, "quantize_matmul_4bits")
+types = TypeHelper.get_io_numpy_type_map(state.InferenceSession(sys.argv[1]))
+versions = [it.version for it in importlib.metadata.distributions(name="onnxruntime")]
+print(json.dumps([versions, [type.__name__ for type in types.values()]]))
+"""
+    assert printed(program, path, python=bare_python) == [["1.32.0"], ["float32", "int64", "float32", "float32"]]
+
+
+def test_the_type_helper_agrees_with_onnxruntimes():
+    torch = pytest.importorskip("torch")
+    theirs = pytest.importorskip("onnxruntime.transformers.io_binding_helper").TypeHelper
+    from mindrt.compat.onnxruntime.transformers.io_binding_helper import TypeHelper
+
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float", "double"):
+        for target in ("onnx", "numpy", "torch"):
+            method = f"ort_type_to_{target}_type"
+            assert getattr(TypeHelper, method)(f"tensor({name})") == getattr(theirs, method)(f"tensor({name})")
+    for dtype in (torch.bool, torch.int64, torch.float16):
+        assert TypeHelper.torch_type_to_numpy_type(dtype) == theirs.torch_type_to_numpy_type(dtype)
+
+
+def test_onnxruntimes_quantiser_still_works_and_calibrates_on_mindrt(tmp_path):
+    pytest.importorskip("onnxruntime")
+    program = """
+import json, sys, warnings
+warnings.simplefilter("ignore")
+import numpy as np, onnx.parser
+import mindrt.compat.onnxruntime
+mindrt.compat.onnxruntime.install()
+import onnxruntime
+from onnxruntime.capi._pybind_state import quantize_matmul_4bits
+from onnxruntime.quantization import calibrate, quantize_static
+plain, small = sys.argv[1:]
+onnx.save(onnx.parser.parse_model('''<ir_version: 9, opset_import: ["": 18]>
+    g (float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }'''), plain)
+feeds = {"x": np.float32([[0, 1], [1, 0.5]])}
+class Reader:
+    get_next = lambda self, batches=[feeds]: batches.pop() if batches else None
+quantize_static(plain, small, Reader())
+session = onnxruntime.InferenceSession(small)
+operators = session._model.signature.operators
+print(json.dumps([calibrate.onnxruntime.__name__, "QuantizeLinear" in operators, session.run(None, feeds)[0].tolist()]))
+"""
+    module, is_quantised, y = printed(program, tmp_path / "plain.onnx", tmp_path / "small.onnx")
+    assert (module, is_quantised) == ("mindrt.compat.onnxruntime", True)
+    assert y == [pytest.approx(row, abs=0.05) for row in ([3, 4], [2.5, 4])]
+
+
+APP = """
+import importlib.metadata, json, multiprocessing, sys
+
+def work(path):
+    version = importlib.metadata.version("onnxruntime")
+    from onnxruntime import InferenceSession
+    session = InferenceSession(path, providers=["CPUExecutionProvider"])
+    y, _ = session.run(None, {"x": [[1, 1]], "rows": [0]})
+    return version, y.tolist(), session._model.options.precision, session._model.options.fuse
+
+if __name__ == "__main__":
+    if sys.argv[2] == "install":
+        import mindrt.compat.onnxruntime
+        mindrt.compat.onnxruntime.install(inherit=True, precision="int8")
+    else:
+        assert "mindrt" not in sys.modules and sys.hidden_has_run
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(json.dumps(pool.apply(work, sys.argv[1:2])))
+    sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("way", ["install", "--exec"])
+def test_a_spawned_worker_inherits(way, bare_python, path, tmp_path):
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.hidden_has_run = True")
+    prefix = [] if way == "install" else [sys.executable, "-m", "mindrt.cli", "exec", "--precision", "int8", "--"]
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    command = [*prefix, bare_python, tmp_path / "app.py", path, way]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, stdout=subprocess.PIPE, check=False)
+    assert (ended.returncode, json.loads(ended.stdout)) == (7, ["1.32.0", [[2, 3]], "int8", True])
+
+
+def test_exec_says_why_it_cannot_start_a_program(tmp_path):
+    result = CliRunner().invoke(main, ["exec", "--", str(tmp_path / "absent")])
+    assert result.exit_code == 1
+    assert "cannot run" in result.output and "absent" in result.output

@@ -2,8 +2,6 @@
 
 import json
 import queue
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -87,6 +85,25 @@ def test_a_session_describes_its_model(session):
         {"a": "b"},
     )
     assert (session.get_providers(), session.get_provider_options()) == ([CPU], {CPU: {}})
+
+
+def test_sizes_keep_the_names_and_numbers_that_the_file_gives_them(ort):
+    graph = "g (float[n, 2] x, float[m] u) => (float[k, j] y, float[7] v) { y = Neg(x) v = Abs(u) }"
+    model = onnx.parser.parse_model(HEADER + graph)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "?"
+    session = ort.InferenceSession(model.SerializeToString())
+    assert [it.shape for it in session.get_inputs() + session.get_outputs()] == [["?", 2], ["m"], ["k", 2], [7]]
+
+
+def test_the_private_attributes_that_libraries_read_are_there(ort, session, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MODEL)
+    assert (session._model_path, session._model_bytes) == (None, MODEL)
+    session = ort.InferenceSession(tmp_path / "model.onnx")
+    assert (session._model_path, session._model_bytes) == (str(tmp_path / "model.onnx"), None)
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
+    assert [it.name for it in session._inputs_meta + session._outputs_meta] == ["x", "rows", "y", "z"]
+    assert (session._model_meta.graph_name, session._sess_options.intra_op_num_threads) == ("shift", 0)
+    assert CPU in ort.capi._pybind_state.get_available_providers()
 
 
 def test_element_types_are_numbered_and_named_as_in_onnx():
@@ -239,6 +256,38 @@ def test_the_cuda_provider_names_a_device(monkeypatch):
     assert chosen.keywords() == {"device": "cuda:1", "memory_limit": 4096}
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (CPU,),
+        ({CPU},),
+        ([], []),
+        (None, [{}]),
+        ([[CPU, {}]],),
+        ([(CPU, {"use_arena": 0}), CPU],),
+        ([CPU], {}),
+        ([CPU], {"device_id": 0}),
+        ([CPU], [None]),
+        ([CPU], [{}, {}]),
+        (["CoreMLExecutionProvider"],),
+        ([3],),
+    ],
+)
+def test_a_new_session_takes_providers_in_any_form(ort, arguments):
+    assert ort.InferenceSession(MODEL, None, *arguments).get_providers() == [CPU]
+
+
+def test_options_in_a_loose_form_reach_their_provider(monkeypatch):
+    monkeypatch.setattr(providers, "get_available_providers", lambda: [CUDA, CPU])
+    for options in ({"device_id": 1}, {CUDA: {"device_id": 1}}, [{"device_id": 1}], [{"device_id": 1}, None]):
+        assert providers.choose_provider([CUDA, CPU], options).keywords()["device"] == "cuda:1"
+    with pytest.warns(UserWarning, match="not 3"):
+        stand_in.InferenceSession(MODEL, providers=[3])
+    with pytest.raises(mindrt.InputError, match="not 3"):
+        stand_in.InferenceSession(MODEL, providers=[3], enable_fallback=0)
+
+
 @pytest.mark.parametrize("arguments", [(3,), ([3],), ([CPU], [{}, {}]), ([(CPU, {})], [{}])])
 def test_malformed_providers_are_refused(session, arguments):
     with pytest.raises((TypeError, ValueError)):
@@ -305,20 +354,3 @@ def test_a_buffer_of_the_wrong_shape_is_left_alone():
     assert not small.any()
     with pytest.raises(mindrt.InputError, match="address 0"):
         binding.bind_input("x", "cpu", 0, np.float32, [3, 2], 0)
-
-
-def test_install_works_where_onnxruntime_is_absent():
-    program = """
-import importlib.util, sys
-sys.modules["onnxruntime"] = None
-import mindrt.compat.onnxruntime
-mindrt.compat.onnxruntime.install()
-mindrt.compat.onnxruntime.install()
-import onnxruntime.capi._pybind_state as state
-from onnxruntime import InferenceSession
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-assert importlib.util.find_spec("onnxruntime") and state.InvalidArgument is InvalidArgument is mindrt.InputError
-print(InferenceSession(sys.stdin.buffer.read()).run(["y"], {"x": [[1, 1]], "rows": [0]})[0].tolist())
-"""
-    printed = subprocess.check_output([sys.executable, "-W", "error", "-c", program], input=MODEL)
-    assert json.loads(printed) == [[2, 3]]

@@ -7,6 +7,7 @@ from mindrt.cli.bench import bench
 from mindrt.cli.check_backend import check_backend
 from mindrt.cli.compile import compile_command
 from mindrt.cli.devices import devices
+from mindrt.cli.exec import exec_command
 from mindrt.cli.inspect import inspect
 from mindrt.cli.new_backend import new_backend
 from mindrt.cli.profile import profile
@@ -32,7 +33,7 @@ class _Program(click.Group, Examples):
 @click.group(
     "mindrt",
     cls=_Program,
-    commands=[run, compile_command, inspect, bench, profile, verify, devices, new_backend, check_backend],
+    commands=[run, compile_command, inspect, bench, profile, verify, exec_command, devices, new_backend, check_backend],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""
     mindrt inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Unpack, cast, get_args
+from typing import Unpack, get_args
 
 import click
 
@@ -29,6 +29,17 @@ def takes_job(command: Command, *, optional: bool = False) -> Command:
     """Gives a command the parameter `job`. The source of an `optional` one may be empty."""
 
     @click.argument("source", metavar="[MODEL]" if optional else "MODEL", required=not optional)
+    @takes_options
+    @functools.wraps(command)
+    def with_job(source: str | None, options: OptionKeywords, **values: object) -> None:
+        command(job=Job(source or "", options), **values)
+
+    return with_job
+
+
+def takes_options(command: Command) -> Command:
+    """Gives a command the parameter `options`, with those of `load`."""
+
     @click.option("--device", default="cpu", show_default=True, help="One of those that `mindrt devices` lists.")
     @click.option("--threads", type=click.IntRange(min=1), help="The most threads that a run uses.")
     @click.option("--precision", type=click.Choice(get_args(Precision)), help="Compute float32 products in this.")
@@ -43,11 +54,11 @@ def takes_job(command: Command, *, optional: bool = False) -> Command:
         help="Keep the compiled program there, and start from it. It holds machine code, so it must be trusted.",
     )
     @functools.wraps(command)
-    def with_job(source: str | None, **values: object) -> None:
+    def with_options(**values: object) -> None:
         options = {name: values.pop(name) for name in OptionKeywords.__optional_keys__ & values.keys()}
-        command(job=Job(source or "", cast("OptionKeywords", options)), **values)
+        command(options=options, **values)
 
-    return with_job
+    return with_options
 
 
 def takes_inputs(command: Command) -> Command:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from mindrt.errors import UnsupportedError
+from mindrt.errors import InputError, UnsupportedError
 from mindrt.ir import DType
 
 ElementType = int | npt.DTypeLike
@@ -57,3 +57,11 @@ def dtype_of(element_type: ElementType) -> DType:
 
 def type_name(dtype: DType | None) -> str:
     return f"tensor({'undefined' if dtype is None else _TYPES[code_of(dtype)][0]})"
+
+
+def dtype_named(name: str) -> DType:
+    """The inverse of `type_name`."""
+    for dtype in _CODES:
+        if type_name(dtype) == name:
+            return dtype
+    raise InputError(f"{name!r} is no type of tensor that mindrt has.")

@@ -16,6 +16,10 @@ def set_options(options: OptionKeywords) -> None:
     _installed = options
 
 
+def installed_device() -> str | None:
+    return _installed.get("device")
+
+
 def load_model(source: object, own: OptionKeywords) -> Model:
     """One process may hold many models, so `skip_padding` is only for those that have its input."""
     options = own | _installed

@@ -7,21 +7,19 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
 from mindrt.compat.onnxruntime.binding import IOBinding
-from mindrt.compat.onnxruntime.element_types import type_name
+from mindrt.compat.onnxruntime.descriptions import ModelMetadata, NodeArg, describe_model, describe_tensors
 from mindrt.compat.onnxruntime.loading import load_model
 from mindrt.compat.onnxruntime.options import RunOptions, SessionOptions, outcome
-from mindrt.compat.onnxruntime.providers import CPU, ProviderOptions, Providers, choose_provider
+from mindrt.compat.onnxruntime.providers import CPU, Provider, ProviderOptions, Providers, choose_provider, forgiving
 from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
 from mindrt.compat.onnxruntime.values import OrtValue
 from mindrt.errors import InputError, MindrtError
 from mindrt.ir import Array
-from mindrt.ir.signature import TensorType
 from mindrt.model import Model
 from mindrt.observers import Profiler
 from mindrt.serving.feeds import overridden_by
@@ -34,24 +32,6 @@ Feeds = Mapping[str, object]
 _SHRINK = "memory.enable_memory_arena_shrinkage"
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: Mapping[str, str]
-
-
 class InferenceSession:
     def __init__(
         self,
@@ -61,15 +41,22 @@ class InferenceSession:
         provider_options: ProviderOptions | None = None,
         **kwargs: object,
     ) -> None:
-        """`kwargs` steer onnxruntime's own optimisers and retries, and are ignored."""
+        """`kwargs` steer onnxruntime's own optimisers and retries. Only `enable_fallback=0` is heeded.
+
+        Libraries read onnxruntime's private attributes, such as `_model_path`, so those that hold facts are here too.
+        """
         is_message = hasattr(path_or_bytes, "SerializeToString")
         if not (is_message or isinstance(path_or_bytes, str | os.PathLike | bytes | bytearray | memoryview)):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
-        self._source = path_or_bytes
-        self._session_options = sess_options or SessionOptions()
-        self._profilers = [Profiler()] if self._session_options.enable_profiling else []
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = path_or_bytes if self._model_path is None else None
+        self._sess_options = sess_options or SessionOptions()
+        self._enable_fallback = bool(kwargs.get("enable_fallback", True))
+        self._profilers = [Profiler()] if self._sess_options.enable_profiling else []
         self._started = time.time_ns()
-        self._compile(providers, provider_options)
+        if self._enable_fallback:
+            providers, provider_options = forgiving(providers, provider_options), None
+        self._load(choose_provider(providers or self._sess_options._providers, provider_options))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feeds, run_options: RunOptions | None = None
@@ -115,41 +102,32 @@ class InferenceSession:
         iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._describe(self._signature.inputs)
+        return self._inputs_meta
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._describe(self._signature.outputs)
+        return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._describe(self._signature.optional)
+        return self._overridable_initializers
 
     def get_modelmeta(self) -> ModelMetadata:
-        said = self._signature.description
-        return ModelMetadata(
-            producer_name=str(said["producer_name"]),
-            graph_name=str(said["graph_name"]),
-            graph_description=str(said["graph_description"]),
-            domain=str(said["domain"]),
-            description=str(said["description"]),
-            version=int(said["version"]),
-            custom_metadata_map=self._model.metadata,
-        )
+        return self._model_meta
 
     def get_session_options(self) -> SessionOptions:
-        return self._session_options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return list(self.get_provider_options())
+        return self._providers
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        options = {self._provider.name: dict(self._provider.options)}
-        options.setdefault(CPU, {})  # where declined nodes run
-        return options
+        return self._provider_options
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
-        self._compile(providers, provider_options)
+        provider = choose_provider(providers or self._sess_options._providers, provider_options)
+        if provider != self._provider:
+            self._load(provider)
 
     def disable_fallback(self) -> None:
         """A run that fails is never tried again on another provider."""
@@ -164,24 +142,26 @@ class InferenceSession:
         if not self._profilers:
             return ""
         started = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self._started / 1e9))
-        name = f"{self._session_options.profile_file_prefix}_{started}_{self._started // 10**6 % 1000:03}.json"
+        name = f"{self._sess_options.profile_file_prefix}_{started}_{self._started // 10**6 % 1000:03}.json"
         profiler, self._profilers = self._profilers[0], []
         Path(name).write_text(json.dumps(profiler.trace()["traceEvents"]))  # a bare list, as onnxruntime writes it
         return name
 
-    def _compile(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
-        provider = choose_provider(providers or self._session_options._providers, provider_options)
-        model = load_model(self._source, self._session_options._keywords() | provider.keywords())
-        self._provider, self._model, self._signature = provider, model, model.signature
+    def _load(self, provider: Provider) -> None:
+        source = self._model_bytes if self._model_path is None else self._model_path
+        self._model = load_model(source, self._sess_options._keywords() | provider.keywords())
+        self._provider: Provider = provider
+        self._provider_options = {provider.name: dict(provider.options)}
+        self._provider_options.setdefault(CPU, {})  # where declined nodes run
+        self._providers = list(self._provider_options)
         self._on_host = provider.name == CPU
-        self._shared_sizes = shared_sizes(model.inputs)
-
-    def _describe(self, types: Mapping[str, TensorType]) -> list[NodeArg]:
-        fixed = self._session_options._sizes
-        return [
-            NodeArg(name, type_name(type.dtype), [fixed.get(str(size), size) for size in type.shape or ()])
-            for name, type in types.items()
-        ]
+        signature = self._model.signature
+        describe = partial(describe_tensors, signature.written_shapes, self._sess_options._sizes)
+        self._inputs_meta = describe(signature.inputs)
+        self._outputs_meta = describe(signature.outputs)
+        self._overridable_initializers = describe(signature.optional)
+        self._model_meta = describe_model(signature)
+        self._shared_sizes = shared_sizes(signature.inputs)
 
     def _prepare(self, input_feed: Feeds) -> tuple[Model, Feeds]:
         feeds = {
