@@ -10,6 +10,7 @@ import pytest
 import mindrt
 from mindrt import operators as op
 from mindrt import ops
+from mindrt.compiler import templates
 from mindrt.ir import contents, defer
 from mindrt.program import table
 from tests.core.probe import PATIENCE, Gate, Probe, floats, graph_of, named, only
@@ -178,6 +179,29 @@ def test_what_follows_a_python_call_is_compiled_for_the_types_that_it_returns():
         (np.float32, 12),
     ]
     assert function.stats().compiles == 3
+
+
+def test_a_chain_of_python_calls_builds_each_link_once(monkeypatch):
+    built = []
+    instantiate = templates.inline
+    monkeypatch.setattr(
+        templates, "inline", lambda graph, *inputs: built.extend(graph.nodes) or instantiate(graph, *inputs)
+    )
+
+    def chain(x, links):
+        total = x
+        for _ in range(links):
+            x = ops.python_call(lambda array: array + 1, x) * 2
+            total = total + x
+        return total
+
+    counts = []
+    for links in (10, 40):
+        built.clear()
+        result = mindrt.jit(lambda x, links=links: chain(x, links), **NUMPY_ONLY)(np.zeros(2, np.int64))
+        assert result.tolist() == [sum(2 ** (link + 2) - 2 for link in range(links))] * 2
+        counts.append(len(built))
+    assert 0 < counts[1] < 5 * counts[0]
 
 
 @pytest.mark.parametrize("strategy", ["merged", "per-kernel"])

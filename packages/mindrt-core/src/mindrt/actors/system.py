@@ -6,8 +6,6 @@ import math
 import sys
 import threading
 import time
-import traceback
-from concurrent.futures import CancelledError
 from functools import partial
 
 from mindrt.actors.actor import OpActor
@@ -15,6 +13,7 @@ from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.context import Frame, OpContext, Promise, Slots
 from mindrt.actors.workers import CLOCK, WORKERS
 from mindrt.device.blame import blame, raise_blamed
+from mindrt.device.control import cancellation
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import RunError
 from mindrt.forking import renew_now_and_after_fork
@@ -50,6 +49,8 @@ def drive(actors: ActorSet, context: OpContext, inputs: list[DeviceTensor]) -> l
 
 def _drop_locals(error: BaseException) -> None:
     """A traceback holds the variables of its frames, and through them the run's buffers."""
+    import traceback
+
     for link in (error, error.__cause__, error.__context__):
         # An exception that the caller is in the midst of handling is linked too, and is no part of the run.
         if link is not None and link is not sys.exception():
@@ -130,7 +131,7 @@ class _Assistance:
                     context.wake.set()
 
     def cancel(self) -> None:
-        self._context.set_failed(CancelledError())
+        self._context.set_failed(cancellation())
 
 
 class _Watch:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import heapq
 import itertools
-import logging
 import os
 import threading
 import time
@@ -33,6 +32,8 @@ def _survive(function: Callable[[], object]) -> None:
     try:
         function()
     except BaseException:
+        import logging
+
         logging.getLogger("mindrt").exception("a callback raised on one of mindrt's threads")
 
 

@@ -10,7 +10,7 @@ from mindrt.program.table import Key, Program, Seen
 
 
 def split_template(graph: Graph) -> Graph:
-    """Move the deferred nodes, and all that depends on them, into one `any_type` node at the graph's end."""
+    """Move the deferred nodes, and all that depends on them, into `any_type` nodes at the graph's end."""
     early: list[Node] = []
     late: list[Node] = []
     values: set[Value] = set()
@@ -32,19 +32,42 @@ def split_template(graph: Graph) -> Graph:
     if not late:
         return graph
 
-    results = tuple(dict.fromkeys(value for value in graph.outputs if value in values))
     late_checks = tuple(check for check in graph.checks if not symbols.isdisjoint(check.symbols))
-    template, demands = _make_template(Graph((), results, tuple(late), late_checks), values)
-    attributes = {"template": template, "demands": tuple(demands.values())}
-    holder = Node(op.any_type, tuple(demands), attributes, (), late[0].origins)
-    holder.outputs = tuple(Value(None, value.name, holder) for value in results)
-    renamed = dict(zip(results, holder.outputs, strict=True))
+    stages = _cut_after_calls(late)
+    last_reader = {value: index for index, stage in enumerate(stages) for node in stage for value in node.inputs}
+    last_reader |= dict.fromkeys(graph.outputs, len(stages))
+    renamed: dict[Value, Value] = {}
+    for index, stage in enumerate(stages):
+        own = [value for node in stage for value in node.outputs]
+        results = tuple(value for value in own if last_reader.get(value, index) > index)
+        checks = late_checks if stage is stages[-1] else ()
+        template, demands = _make_template(Graph((), results, tuple(stage), checks), set(own))
+        attributes = {"template": template, "demands": tuple(demands.values())}
+        holder = Node(op.any_type, tuple(renamed.get(it, it) for it in demands), attributes, (), stage[0].origins)
+        holder.outputs = tuple(Value(None, value.name, holder) for value in results)
+        renamed.update(zip(results, holder.outputs, strict=True))
+        early.append(holder)
     return replace(
         graph,
         outputs=tuple(renamed.get(value, value) for value in graph.outputs),
-        nodes=(*early, holder),
+        nodes=tuple(early),
         checks=tuple(check for check in graph.checks if symbols.isdisjoint(check.symbols)),
     )
+
+
+def _cut_after_calls(late: list[Node]) -> list[list[Node]]:
+    """What follows a Python call waits for another run in any case. Nested, each such rest would be copied again.
+
+    A cut loses the types and the symbols of what crosses it, so there is none after the first of those.
+    """
+    stages: list[list[Node]] = [[]]
+    is_untyped = True
+    for node in late:
+        if is_untyped and stages[-1] and stages[-1][-1].operator is op.python_call and stages[-1][-1].outputs:
+            stages.append([])
+        stages[-1].append(node)
+        is_untyped = is_untyped and not node.defines and not any(value.known_type for value in node.outputs)
+    return stages
 
 
 def _make_template(late: Graph, own: set[Value]) -> tuple[Graph, dict[Value, Demand]]:

@@ -1,7 +1,6 @@
 """Turns what a backend or a user's function raised into an error that names its place in the model."""
 
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from typing import NoReturn
 
 from mindrt.device.kernel import KernelError
@@ -12,6 +11,8 @@ from mindrt.ir.graph import name_origins
 
 def blame(error: Exception, place: str, doing: str, origins: Sequence[Origin] = ()) -> Exception:
     """An error of mindrt's own, with `error` as its cause. One that names its place already is returned as it is."""
+    from concurrent.futures import CancelledError
+
     if isinstance(error, MindrtError | CancelledError):
         return error
     blamed: MindrtError

@@ -2,9 +2,15 @@
 
 import math
 import time
-from concurrent.futures import CancelledError
 
 from mindrt.errors import DeadlineExceeded
+
+
+def cancellation() -> Exception:
+    """What a cancelled run raises. Importing its module takes longer than a small model's load."""
+    from concurrent.futures import CancelledError
+
+    return CancelledError()
 
 
 class RunControl:
@@ -25,6 +31,6 @@ class RunControl:
     def check(self) -> None:
         """Raise if the run should go no further. A long kernel calls this every few hundredths of a second."""
         if self.stopped:
-            raise CancelledError
+            raise cancellation()
         if self.timeout is not None and time.monotonic() >= self.deadline:
             raise DeadlineExceeded(f"the run did not finish within its timeout of {self.timeout:g} s.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 
 import numpy as np
@@ -30,6 +29,8 @@ def overridden_by(feeds: Mapping[str, object], signature: Signature) -> frozense
 
 
 def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(str(name), known, 1)
     advice = f" Did you mean {close[0]!r}?" if close else ""
     return f"the model has no {kind} {name!r}.{advice} Its {kind}s are {', '.join(map(repr, known)) or 'none'}."
