@@ -75,6 +75,25 @@ def test_frozen_weights_are_constants():
     assert_close(ours(x), before)
 
 
+def test_int8_rounds_the_weights_and_sees_them_change(caplog):
+    module, x = nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 4)), torch.randn(9, 64)
+    ours = compiled(module, precision="int8")
+    with dynamo.record() as record:
+        for change in (lambda: None, lambda: module[0].weight.mul_(-3), lambda: None):
+            change()
+            assert 1e-4 < (ours(x) - module(x)).norm() / module(x).norm() < 0.02
+    assert len(record.models) == 2
+    assert "(computes in int8)" in record.explain() and "stays float32: weights with fewer" in record.explain()
+    with torch.enable_grad():
+        assert_close(ours(x), module(x))
+    assert 'precision="int8" does nothing where gradients are needed' in caplog.text
+
+
+def test_int8_leaves_live_weights_in_float32():
+    record = agrees(nn.Linear(64, 96), torch.randn(9, 64), precision="int8", freeze=False, device_options={})
+    assert "stays float32: its right operand is not one constant matrix" in record.explain()
+
+
 def test_modules_that_share_a_graph_keep_their_own_frozen_weights():
     x = torch.randn(4, 6)
     for _ in range(3):

@@ -20,7 +20,7 @@ from torch._dynamo.backends.common import aot_autograd
 from mindrt.caching import OnceCache
 from mindrt.errors import InputError, ModelError, UnsupportedError
 from mindrt.frontends.torch import decompositions
-from mindrt.frontends.torch.freezing import BufferWatch, Weights, unchanging, weights_among
+from mindrt.frontends.torch.freezing import Weights, WeightWatch, unchanging, weights_among
 from mindrt.frontends.torch.tensors import torch_device
 from mindrt.frontends.torch.traced import TracedSource
 from mindrt.model import Model
@@ -47,7 +47,9 @@ def compile_graph(
 ) -> Callable[..., object]:
     """`options` takes `freeze`, and the options of `mindrt.load`. A `mode` tunes only Inductor."""
     keywords = dict(options or {})
-    freeze = keywords.pop("freeze", False)
+    # Weights can be rounded only as constants. Whoever did not ask to freeze them still expects changes to be seen.
+    is_implied = "freeze" not in keywords and keywords.get("precision") == "int8"
+    freeze = keywords.pop("freeze", is_implied)
     if not isinstance(freeze, bool):
         raise InputError(f"freeze must be True or False, not {freeze!r}.")
     settings = Options.from_keywords(**cast("OptionKeywords", keywords))
@@ -55,13 +57,14 @@ def compile_graph(
 
     def compile_part(role: str, graph: fx.GraphModule, inputs: Sequence[object]) -> _Graph:
         if freeze and role == "forward":
-            logger.warning(
-                "freeze=True does nothing where gradients are needed. Call the module under torch.no_grad()."
-            )
+            option = 'precision="int8"' if is_implied else "freeze=True"
+            logger.warning("%s does nothing where gradients are needed. Call the module under torch.no_grad().", option)
         device = settings.device if "device" in keywords else _device_of(graph)
         threads = settings.threads or torch.get_num_threads()
         frozen = unchanging(weights, graph) if role == "inference" else Weights()
-        return _Graph(role, graph, replace(settings, device=device, threads=threads), frozen)
+        return _Graph(
+            role, graph, replace(settings, device=device, threads=threads), frozen, watches_parameters=is_implied
+        )
 
     backend = aot_autograd(
         inference_compiler=partial(compile_part, "inference"),
@@ -124,7 +127,11 @@ class _Graph:
     parameters has a part of its own.
     """
 
-    def __init__(self, role: str, module: fx.GraphModule, options: Options, frozen: Weights) -> None:
+    def __init__(
+        self, role: str, module: fx.GraphModule, options: Options, frozen: Weights, *, watches_parameters: bool
+    ) -> None:
+        self._watches_parameters = watches_parameters
+        """Whether one that is written to is frozen anew."""
         self._boxed_call = True
         """Tells AOTAutograd to pass the arguments as one list. Its wrappers copy only an instance's attributes."""
         self._role, self._module, self._options = role, module, options
@@ -134,7 +141,7 @@ class _Graph:
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
         key = tuple([id(arguments[position]) for position in self._parameters])
         part = self._parts.get(key, partial(self._compile, key, arguments))
-        if changed := part.buffers.changed(arguments):
+        if changed := part.watch.changed(arguments):
             self._buffers = tuple(position for position in self._buffers if position not in changed)
             self._parts.discard(key)
             return self(arguments)
@@ -144,6 +151,8 @@ class _Graph:
 
     def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Part:
         part = _Part(self._role, self._module, self._options, Weights(self._parameters, self._buffers), arguments)
+        if self._watches_parameters:
+            part.watch = WeightWatch((*self._buffers, *self._parameters), arguments)
         # A dead parameter's identity may pass to a new one, so its part must go with it.
         part.watchers = [self._parts.discard_with(key, arguments[position]) for position in self._parameters]
         return part
@@ -155,7 +164,7 @@ class _Part:
     def __init__(
         self, role: str, module: fx.GraphModule, options: Options, frozen: Weights, arguments: Sequence[torch.Tensor]
     ) -> None:
-        self.buffers = BufferWatch(frozen.buffers, arguments)
+        self.watch = WeightWatch(frozen.buffers, arguments)
         self.watchers: Sequence[object] = ()
         self.model: Model | None = None
         self._role, self._module = role, module

@@ -49,8 +49,8 @@ def unchanging(weights: Weights, module: fx.GraphModule) -> Weights:
     )
 
 
-class BufferWatch:
-    """Notices a frozen buffer that was state after all: another graph, or eager code, has written or replaced it."""
+class WeightWatch:
+    """Notices that another graph, or eager code, has written or replaced a frozen weight."""
 
     def __init__(self, positions: Sequence[int], arguments: Sequence[torch.Tensor]) -> None:
         self._seen = [(at, weakref.ref(arguments[at]), _version(arguments[at])) for at in positions]
