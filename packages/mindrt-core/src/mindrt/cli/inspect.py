@@ -28,12 +28,13 @@ from mindrt.program.report import GraphReport, KernelReport, Report
 @json_option
 @takes_job
 def inspect(job: Job, in_full: bool, picture: Path | None, as_json: bool) -> None:
-    """Show a model's signature, operators, kernels and fallbacks."""
+    """Show a model's signature, operators, kernels and fallbacks, and what --precision leaves in float32."""
     if picture and picture.suffix not in FORMATS:
         raise click.BadParameter(f"its name must end in {' or '.join(FORMATS)}.", param_hint="--picture")
     report = job.load().report()
     kernels = report.kernels
     fallbacks = report.fallbacks
+    in_float32 = [kernel for kernel in kernels if kernel.stays_float32]
     declared = report.signature
     # Only a front end can count the nodes that were folded away.
     operators = Counter(declared.operators or (it.kind for it in {node for kernel in kernels for node in kernel.nodes}))
@@ -46,7 +47,8 @@ def inspect(job: Job, in_full: bool, picture: Path | None, as_json: bool) -> Non
             side: {name: {"dtype": type.dtype and type.dtype.name, "shape": type.shape} for name, type in types.items()}
             for side, types in sides.items()
         }
-        placed = {"kernels": list(map(_as_json, kernels)), "fallbacks": list(map(_as_json, fallbacks))}
+        lists = {"kernels": kernels, "fallbacks": fallbacks, "stays_float32": in_float32}
+        placed = {name: list(map(_as_json, listed)) for name, listed in lists.items()}
         show_json({**signature, "metadata": declared.metadata, "operators": dict(operators.most_common()), **placed})
         return
     for side, types in sides.items():
@@ -54,15 +56,22 @@ def inspect(job: Job, in_full: bool, picture: Path | None, as_json: bool) -> Non
     show_table(("Metadata", "Value"), declared.metadata.items())
     show_table(("Operator", "Nodes"), operators.most_common())
     if in_full:
-        rows = ((it.name, it.device, ", ".join(it.results), ", ".join(map(str, it.nodes)), it.note) for it in kernels)
+        rows = (
+            (_title(it), it.device, ", ".join(it.results), ", ".join(map(str, it.nodes)), it.note) for it in kernels
+        )
         show_table(("Kernel", "Device", "Results", "Nodes", "Note"), rows)
     else:
-        counts = Counter((kernel.name, kernel.device) for kernel in kernels).most_common()
+        counts = Counter((_title(kernel), kernel.device) for kernel in kernels).most_common()
         show_table(("Kernel", "Device", "Count"), ((*kind, count) for kind, count in counts))
+    show_table(("Stays in float32", "Kernels"), Counter(kernel.stays_float32 for kernel in in_float32).most_common())
     reasons = Counter((kernel.fallback, kernel.device) for kernel in fallbacks).most_common()
     show_table(("Fallback", "Runs on", "Kernels"), ((*reason, count) for reason, count in reasons))
     if not fallbacks:
         click.echo("Nothing fell back.")
+
+
+def _title(kernel: KernelReport) -> str:
+    return kernel.name if kernel.compute_dtype is None else f"{kernel.name} in {kernel.compute_dtype}"
 
 
 def _as_json(kernel: KernelReport) -> dict[str, object]:
@@ -71,6 +80,8 @@ def _as_json(kernel: KernelReport) -> dict[str, object]:
         "device": kernel.device,
         "results": kernel.results,
         "nodes": list(map(str, kernel.nodes)),
+        "compute_dtype": None if kernel.compute_dtype is None else kernel.compute_dtype.name,
+        "stays_float32": kernel.stays_float32,
         "fallback": kernel.fallback,
         "note": kernel.note,
     }

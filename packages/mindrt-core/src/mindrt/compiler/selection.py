@@ -30,6 +30,7 @@ from mindrt.ir import (
     dtypes,
     rewrite,
 )
+from mindrt.ir.kernel_info import STAYS_FLOAT32
 from mindrt.ir.scope import current
 from mindrt.program.sizes_kernel import SizesKernel
 
@@ -91,7 +92,7 @@ class Selector:
         narrowing = self._narrowing(node, may_convert)
         if isinstance(narrowing, Narrowing):
             return replace(info, compute_dtype=self._precision, narrowing=narrowing)
-        note = f"stays float32: {narrowing.reason}" if narrowing else ""
+        note = STAYS_FLOAT32 + narrowing.reason.replace(";", ",") if narrowing else ""
         return self._declines(self._device, node) or replace(info, note=note)
 
     def _narrowing(self, node: Node, may_convert: bool) -> Narrowing | Declined | None:

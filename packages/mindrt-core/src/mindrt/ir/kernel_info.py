@@ -12,6 +12,9 @@ from mindrt.ir.types import DEFAULT_LAYOUT, Layout
 if TYPE_CHECKING:
     from mindrt.ir.graph import Node, Value
 
+STAYS_FLOAT32 = "stays float32: "
+"""Starts a remark in a note that is about `precision`, and no fallback. Semicolons part the remarks."""
+
 
 class Narrowing(Enum):
     """How a float32 node comes to be computed in the narrower dtype that `precision` asks for."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mindrt.ir import DType, Origin, printable
+from mindrt.ir.kernel_info import STAYS_FLOAT32
 from mindrt.ir.signature import Signature
 from mindrt.program.rows import Branch, OpRuntimeInfo, PluginActor, Repeat, RunKernel, Specialise, Transfer
 from mindrt.program.table import Key, Program, Stretch
@@ -27,12 +28,14 @@ class KernelReport:
     compute_dtype: DType | None = None
     """What `precision` made of float32."""
     fallback: str = ""
-    """Why the device's own kernel for its nodes is not in use, or why they stay float32."""
+    """Why the device's own kernel for its nodes is not in use."""
     note: str = ""
     """The kernel's own remark."""
     summary: tuple[str, ...] = ()
     """What `explain()` says of it, before any bodies."""
     bodies: tuple[GraphReport, ...] = ()
+    stays_float32: str = ""
+    """Why `precision` left a product among its nodes as it was."""
 
     def lines(self) -> list[str]:
         return [*self.summary, *(line for body in self.bodies for line in body.lines())]
@@ -149,8 +152,17 @@ def _report_row(program: Program, row: OpRuntimeInfo) -> KernelReport:
         f"{type or 'any'}" + (f" {layout}" if layout.order else "")
         for type, layout in zip(program.types_of(row.outputs), row.output_formats, strict=True)
     )
+    remarks = row.note.split("; ")
     plain = KernelReport(
-        row.operator, row.device, results, row.origins, row.inputs, row.outputs, row.compute_dtype, row.note
+        name=row.operator,
+        device=row.device,
+        results=results,
+        nodes=row.origins,
+        reads=row.inputs,
+        gives=row.outputs,
+        compute_dtype=row.compute_dtype,
+        fallback="; ".join(it for it in remarks if not it.startswith(STAYS_FLOAT32)),
+        stays_float32="; ".join(it.removeprefix(STAYS_FLOAT32) for it in remarks if it.startswith(STAYS_FLOAT32)),
     )
     match row.action:
         case RunKernel():
