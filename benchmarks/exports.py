@@ -30,6 +30,10 @@ def logits(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
     return model(**inputs).logits
 
 
+def states(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
+    return model(**inputs).last_hidden_state
+
+
 def export(
     model: torch.nn.Module,
     file: str,
@@ -81,6 +85,11 @@ def whisper(file: str) -> None:
     export(model, file, zoo.feeds("whisper", 2, 5), {"input_features": {0: "batch"}, "decoder_input_ids": TEXT})
 
 
+def whisper_encoder(file: str) -> None:
+    model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    export(model, file, zoo.feeds("whisper-encoder", 2), {"input_features": {0: "batch"}}, states, ["states"])
+
+
 def vit(file: str) -> None:
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     export(model, file, zoo.feeds("vit", 2), {"pixel_values": {0: "batch"}})
@@ -113,9 +122,6 @@ def distilgpt2(file: str) -> None:
 
 
 def distilbert(file: str) -> None:
-    def states(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Tensor:
-        return model(**inputs).last_hidden_state
-
     model = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
     example = zoo.tokens(np.random.default_rng(0), 2, 7)
     export(model, file, example, {"input_ids": TEXT, "attention_mask": TEXT}, states, ["last_hidden_state"])
@@ -128,7 +134,7 @@ def wav2vec2(file: str) -> None:
 
 RECIPES = {
     recipe.__name__: recipe
-    for recipe in (resnet50, smollm2, whisper, vit, t5, mobilenet, distilgpt2, distilbert, wav2vec2)
+    for recipe in (resnet50, smollm2, whisper, whisper_encoder, vit, t5, mobilenet, distilgpt2, distilbert, wav2vec2)
 }
 
 if __name__ == "__main__":

@@ -129,6 +129,12 @@ WORKLOADS = {
     "minilm-bytes-32x128": in_bytes("minilm", fixed(32, 128), 2, (1.8, 1.2), **AGAINST_PUBLISHED),
     "minilm-int8": in_bytes("minilm-int8", fixed(1, 128), 40, (1.7, 1.1)),
     "resnet50": Workload("resnet50", fixed(1), 8, 1.1, per_element("pixel_values", 8.18e9 / IMAGE), 4 * 25.5e6),
+    "resnet50-int8": in_bytes("resnet50-int8", fixed(1), 30, (1.15, 1.0)),
+    "resnet50-bytes": in_bytes("resnet50", fixed(1), 20, (1.0, 1.0), precision="int8", peers_model="resnet50-int8"),
+    "mobilenet-int8": in_bytes("mobilenet-int8", fixed(1), 80, (1.1, 1.0)),
+    "yolov8n": Workload("yolov8n", fixed(1, 320, 320), 30, 1.0),
+    "text-recogniser": Workload("text-recogniser", fixed(6, 48, 320), 4, 1.0),
+    "whisper-encoder": Workload("whisper-encoder", fixed(1), 3, 1.2),
     "decode": Workload("smollm2", decoding, 16, 1.6, transformer(134.5e6, 30, 576), 2 * 134.5e6),
     "prefill-int4": in_bytes("smollm2-int4", fixed(1, 256, 0), 2, (1.2, 1.1)),
     "decode-int4": in_bytes("smollm2-int4", partial(decoding, first=(64, 0)), 24, (2.4, 1.7)),
@@ -146,5 +152,12 @@ HELD_OUT = {
     "wav2vec2": Workload(
         "wav2vec2", varying(range(16000, 48001)), 3, 1.0, per_element("input_values", 0.87e6), 4 * 94.4e6
     ),
+    "lcnet-int8": in_bytes("lcnet-int8", fixed(1), 80, (1.1, 1.0)),
+    # The geometric mean of these five is to be 1.25.
+    "text-detector": Workload("text-detector", fixed(1, 736, 736), 4, 1.0),
+    "yolox": Workload("yolox", fixed(1, 416, 416), 10, 1.0),
+    "picodet": Workload("picodet", fixed(1, 800, 608), 8, 1.0),
+    "lcnet": Workload("lcnet", fixed(1), 80, 1.0),
+    "basic-pitch": Workload("basic-pitch", fixed(1), 20, 1.0),
 }
 """No kernel is tuned on these, so a quick run leaves them out unless they are named."""
