@@ -22,6 +22,7 @@ from mindrt.device.table import KernelTable
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, InputError, UnsupportedError
 from mindrt.finalizers import finalize
+from mindrt.forking import after_fork, hold_across_fork
 from mindrt.hooks.markers import hookimpl
 from mindrt.ir import (
     DEFAULT_LAYOUT,
@@ -158,6 +159,7 @@ __all__ = [
     "Value",
     "ValueType",
     "View",
+    "after_fork",
     "at",
     "constant",
     "decompose",
@@ -165,6 +167,7 @@ __all__ = [
     "dtypes",
     "extract",
     "finalize",
+    "hold_across_fork",
     "hookimpl",
     "inline",
     "last_uses",

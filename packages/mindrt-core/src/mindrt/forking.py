@@ -1,7 +1,11 @@
 """Makes objects usable in a forked child, where the threads that held their locks are gone."""
 
+from __future__ import annotations
+
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -25,5 +29,19 @@ def _renew_all() -> None:
             renewable.renew()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all)
+def after_fork(function: Callable[[], object]) -> None:
+    """Have every forked child call `function`, on a system that can fork."""
+    _register(after_in_child=function)
+
+
+def hold_across_fork(lock: threading.RLock) -> None:
+    """Make a fork wait for `lock`, so that no child finds what it guards half changed."""
+    _register(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _register(**handlers: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
+
+
+after_fork(_renew_all)

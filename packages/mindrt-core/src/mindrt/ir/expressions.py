@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -18,6 +17,8 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TypeAlias
 from weakref import ref
+
+from mindrt.forking import hold_across_fork
 
 Bounds: TypeAlias = tuple[int, int]
 Monomial: TypeAlias = tuple["Expression", ...]
@@ -382,10 +383,7 @@ def _spell(expression: Expression, text_of: Callable[[Dim], str]) -> str:
 
 _interned: dict[Hashable, ref[Expression]] = {}
 _interning = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+hold_across_fork(_interning)
 
 
 def _intern(key: Hashable, make: Callable[[], Expression]) -> Expression:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from typing import TypeAlias
 
 import llvmlite
 
+from mindrt.backend import hold_across_fork
 from mindrt_cpu.native.cache import DiskCache
 from mindrt_cpu.native.codegen import Code, Routine
 from mindrt_cpu.native.linker import link_objects
@@ -132,5 +132,4 @@ def assembly(code: Code) -> str:
 
 _loaded: OrderedDict[str, CompiledFunction] = OrderedDict()
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+hold_across_fork(_lock)

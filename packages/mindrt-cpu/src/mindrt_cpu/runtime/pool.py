@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mindrt.backend import after_fork
 from mindrt_cpu.runtime.system import Pages
 
 if TYPE_CHECKING:
@@ -104,6 +105,5 @@ def process_pool() -> Pool:
     return Pool(usable_cores())
 
 
-if hasattr(os, "register_at_fork"):
-    # A child has none of its parent's workers.
-    os.register_at_fork(after_in_child=process_pool.cache_clear)
+# A child has none of its parent's workers.
+after_fork(process_pool.cache_clear)
