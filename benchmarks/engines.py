@@ -1,5 +1,6 @@
 """mindrt and its peers behind one signature: from a file and a thread count to a function of feeds."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ import numpy as np
 from benchmarks.zoo import Feeds
 
 Run = Callable[[Feeds], list[np.ndarray]]
+
+ONEDNN_LIMITS = {"avx2": "AVX2", "avx2-vnni": "AVX2_VNNI", "avx512": "AVX512_CORE", "avx512-vnni": "AVX512_CORE_VNNI"}
+"""They hold OpenVINO to the instructions that mindrt is held to. onnxruntime has no such setting."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ def onnxruntime_session(path: Path, threads: int, narrow: Narrow | None = None) 
 
 
 def openvino_request(path: Path, threads: int, narrow: Narrow | None = None) -> Run:
+    if limit := ONEDNN_LIMITS.get(os.environ.get("MINDRT_CPU_TARGET", "")):
+        os.environ["ONEDNN_MAX_CPU_ISA"] = limit
     import openvino
 
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}

@@ -60,18 +60,23 @@ def exported(recipe: str, module: str = "exports") -> Callable[[], Path]:
     """The file that `python -m benchmarks.<module> <recipe> <file>` writes."""
 
     def locate() -> Path:
+        from filelock import FileLock
         from huggingface_hub import cached_assets_path
 
         folder = cached_assets_path("mindrt", "zoo", module) / recipe
-        if not folder.exists():
-            # In a process of its own, so that Torch's memory and threads stay out of the caller's figures.
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                draft = Path(scratch, recipe)
-                draft.mkdir()
-                command = [sys.executable, "-m", f"benchmarks.{module}", recipe, draft / "model.onnx"]
-                subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=sys.stderr, check=True)
-                draft.rename(folder)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                export_to(folder)
         return folder / "model.onnx"
+
+    def export_to(folder: Path) -> None:
+        """In a process of its own, so that Torch's memory and threads stay out of the caller's figures."""
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, recipe)
+            draft.mkdir()
+            command = [sys.executable, "-m", f"benchmarks.{module}", recipe, draft / "model.onnx"]
+            subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=sys.stderr, check=True)
+            draft.rename(folder)
 
     return locate
 
