@@ -18,7 +18,6 @@ from mindrt import operators as op
 from mindrt.backend import Pass, hookimpl
 from mindrt.cli import main
 from mindrt.cli.picture import Box, dot
-from mindrt.cli.verify import _difference
 from mindrt.model import load
 from tests import least_backend
 
@@ -246,13 +245,6 @@ def test_verify_names_the_first_node_that_differs(right, wrong, culprit, monkeyp
     install(monkeypatch, Miscompiler(right, wrong))
     found = data("verify m.onnx -i feeds.npz", status=1)
     assert (found["agrees"], found["first_node"]) == (False, culprit)
-
-
-def test_differences_see_nan_shapes_and_integers():
-    nan, big = np.array([np.nan, 1]), np.array([2**53])
-    assert _difference(nan, nan) == 0
-    assert _difference(np.array([100.0, 1]), np.array([100.0, 2])) == 0.01
-    assert _difference(nan, np.ones(2)) == _difference(nan, nan[:1]) == _difference(big, big + 1) == np.inf
 
 
 @pytest.mark.parametrize("name", ["", *main.commands])

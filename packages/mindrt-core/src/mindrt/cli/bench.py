@@ -54,7 +54,7 @@ def bench(job: Job, inputs: Inputs, seconds: float, compare: bool, as_json: bool
             engines = (
                 {"mindrt": model.run, "onnxruntime": peer} if peer and _works(peer, feeds) else {"mindrt": model.run}
             )
-            times = _take_turns(engines, feeds, seconds)
+            times = take_turns(engines, feeds, seconds)
         for engine, milliseconds in times.items():
             percentiles = {f"p{rank}_ms": float(np.percentile(milliseconds, rank)) for rank in PERCENTILES}
             ratio = float(np.median(milliseconds) / np.median(times["mindrt"]))
@@ -67,7 +67,7 @@ def bench(job: Job, inputs: Inputs, seconds: float, compare: bool, as_json: bool
         show_table(columns, (list(row.values()) for row in rows))
 
 
-def _take_turns(engines: Mapping[str, Engine], feeds: Feeds, seconds: float) -> dict[str, list[float]]:
+def take_turns(engines: Mapping[str, Engine], feeds: Feeds, seconds: float) -> dict[str, list[float]]:
     """Each engine's milliseconds. Turns spread a slow spell of the machine over both."""
     times: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(TURNS):
