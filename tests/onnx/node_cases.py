@@ -18,9 +18,11 @@ from mindrt.frontends.onnx.element_types import DTYPES
 from mindrt.ir import dtypes
 from tests.onnx.conditioning import bound_for, check_against_float64
 
+REFUSED = {r"test_(adagrad|adam|momentum|nesterov_momentum)(_multiple)?": "a training operator"}
+"""Cases whose models raise `UnsupportedError` at load."""
 UNMATCHABLE = {
-    r"test_bernoulli.*": "the expected values are draws from NumPy's generator",
-    r"test_training_dropout(_default)?(_mask)?": "the expected mask is a draw from NumPy's generator",
+    r"test_bernoulli.*": "a random draw: the expected values are from NumPy's generator",
+    r"test_training_dropout(_default)?(_mask)?": "a random draw: the expected mask is from NumPy's generator",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts what ceil_mode reaches past the padding as padding, which onnxruntime and PyTorch do not"
     ),
@@ -38,11 +40,15 @@ class Case:
 
     @property
     def is_plain(self):
-        """Whether it uses the default domain only, and its inputs and outputs are tensors of supported types."""
+        """Whether any device can run it without the host: it has the default domain's operators on numbers only."""
         graph = self.model.graph
-        return all(node.domain in ("", "ai.onnx") for node in graph.node) and all(
+        return all(node.domain in ("", "ai.onnx") and node.op_type != "ImageDecoder" for node in graph.node) and all(
             DTYPES.get(value.type.tensor_type.elem_type) in dtypes.ALL for value in (*graph.input, *graph.output)
         )
+
+    @property
+    def is_refused(self):
+        return any(re.fullmatch(pattern, self.name) for pattern in REFUSED)
 
     @property
     def is_unmatchable(self):
@@ -61,6 +67,10 @@ def plain_cases():
     return [case for case in all_cases().values() if case.is_plain]
 
 
+def supported_cases():
+    return [case for case in all_cases().values() if not case.is_refused]
+
+
 def with_symbolic_inputs(model):
     """A copy of `model` in which each size of each input is a symbol of its own."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())
@@ -70,7 +80,9 @@ def with_symbolic_inputs(model):
     return copy
 
 
-def _array(data):
+def _value(data):
+    if data is None or isinstance(data, list):
+        return data and list(map(_value, data))
     return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else np.asarray(data)
 
 
@@ -80,20 +92,30 @@ def check(case, *, symbolic=False, **options):
     unexpanded = case.name.removesuffix("_expanded")
     bound = bound_for(unexpanded)
     for inputs, outputs in case.data:
-        feeds = [_array(each) for each in inputs]
+        feeds = [_value(each) for each in inputs]
         results = model.run(dict(zip(model.inputs, feeds, strict=True)))
-        for (name, result), expected in zip(results.items(), map(_array, outputs), strict=True):
-            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), (
-                f"{name} is {result.dtype}{list(result.shape)}, not {expected.dtype}{list(expected.shape)}"
-            )
-            if not (case.is_unmatchable or bound):
-                _compare(name, result, expected, case)
+        for (name, result), expected in zip(results.items(), map(_value, outputs), strict=True):
+            _check_value(name, result, expected, case, compare=not (case.is_unmatchable or bound))
         if bound:
             check_against_float64(all_cases()[unexpanded].model, feeds, results, bound)
 
 
+def _check_value(name, result, expected, case, *, compare):
+    assert type(result) is type(expected), f"{name} is a {type(result).__name__}, not a {type(expected).__name__}"
+    if isinstance(expected, list):
+        for index, pair in enumerate(zip(result, expected, strict=True)):
+            _check_value(f"{name}[{index}]", *pair, case, compare=compare)
+    elif expected is not None:
+        dtype = dtypes.STRING if expected.dtype.kind == "U" else expected.dtype
+        assert (result.dtype, result.shape) == (dtype, expected.shape), (
+            f"{name} is {result.dtype}{list(result.shape)}, not {dtype}{list(expected.shape)}"
+        )
+        if compare:
+            _compare(name, result, expected, case)
+
+
 def _compare(name, result, expected, case):
-    if result.dtype.kind in "biu":
+    if result.dtype.kind in "biuO":
         np.testing.assert_array_equal(result, expected, name)
         return
     # bfloat16 has 8 bits, so ONNX's own runner allows it two units in the last place.
@@ -117,7 +139,7 @@ def main():
     parser.add_argument("--symbolic", action="store_true")
     parser.add_argument("--unfused", action="store_true")
     arguments = parser.parse_args()
-    cases = [case for case in plain_cases() if re.search(arguments.pattern, case.name)]
+    cases = [case for case in supported_cases() if re.search(arguments.pattern, case.name)]
     failed = 0
     for name, reason in failures(
         cases, symbolic=arguments.symbolic, device=arguments.device, fuse=not arguments.unfused

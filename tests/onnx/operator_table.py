@@ -1,12 +1,14 @@
 """Writes docs/operators.md from the registry: `python -m tests.onnx.operator_table`."""
 
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from onnx import defs
 
 from mindrt.frontends.onnx.library import built_in
 from mindrt.frontends.onnx.limits import NEWEST_OPSET
-from mindrt.frontends.onnx.registry import BUILT_IN, DEFAULT, MICROSOFT, Converter
+from mindrt.frontends.onnx.registry import BUILT_IN, DEFAULT, Converter
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 OPSETS = range(7, NEWEST_OPSET + 1)
@@ -15,7 +17,8 @@ TEMPLATE = """\
 # ONNX operators
 
 This page is generated from the registry by `python -m tests.onnx.operator_table`. Every operator here runs on every
-device. [ONNX models](onnx.md) gives the element types and the limits, and shows how to add an operator.
+device, except that the host runs those on strings, maps and images. [ONNX models](onnx.md) gives the element types and
+the limits, and shows how to add an operator.
 
 ## The default domain, opsets {first} to {last}
 
@@ -28,11 +31,7 @@ An operator is built by a converter, or from the function body that its ONNX sch
 Not supported: {missing}.
 
 onnxruntime's additions to this domain: {additions}.
-
-## com.microsoft
-
-{microsoft}.
-"""
+{domains}"""
 
 
 def _ranges(opsets):
@@ -61,8 +60,9 @@ def page():
             rows.append(f"| {name} | {_ranges(found)} | {', '.join(ways)} |")
         else:
             missing.append(name)
-    microsoft = sorted(name for domain, name in BUILT_IN.operators if domain == MICROSOFT)
-    parts = {"rows": "\n".join(rows), "missing": ", ".join(missing), "microsoft": ",\n".join(microsoft)}
+    others = groupby(sorted(pair for pair in BUILT_IN.operators if pair[0] != DEFAULT), itemgetter(0))
+    domains = "".join(f"\n## {domain}\n\n" + ",\n".join(name for _, name in pairs) + ".\n" for domain, pairs in others)
+    parts = {"rows": "\n".join(rows), "missing": ", ".join(missing), "domains": domains}
     parts["additions"] = ", ".join(sorted({name for domain, name in BUILT_IN.operators if not domain} - {*names()}))
     return TEMPLATE.format(first=OPSETS[0], last=OPSETS[-1], **parts)
 

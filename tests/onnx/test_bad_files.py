@@ -106,8 +106,7 @@ def test_unsupported_operators_are_listed_together():
     ("text", "opset", "message"),
     [
         ("g (complex64[1] x) => (y) { y = Identity (x) }", 18, "input 'x' has the element type complex64"),
-        ("g (seq(float[1]) x) => (y) { y = SequenceLength (x) }", 18, "input 'x' is of sequence type"),
-        ("g (float[1] x) => (y) { y = SequenceConstruct (x) }", 18, "output 'y' is a sequence"),
+        ("g (seq(sparse_tensor(float[1])) x) => (y) { y = Identity (x) }", 18, "input 'x' is of sparse tensor type"),
         ("g (float[1] x) => (y) { y = Cast <to = 15> (x) }", 19, "complex128"),
         ("g (float[1] x) => (y) { y = Add <broadcast = 1> (x, x) }", 6, "no attribute 'broadcast' of Add in opset 6"),
         ("g (float[1] x) => (y) { y = Neg (x) }", 999, r"Neg \(opset 999\)"),

@@ -29,6 +29,8 @@ text. [Writing a backend](backends.md) says how to give them kernels.
 - Axes count from the front, and are never negative. Any size may be 0, and a tensor may have no axes.
 - Floats are float16, bfloat16, float32 and float64, and follow IEEE 754. Integers have 8 to 64 bits, signed or not.
 - A *composite* needs no kernel: where a device has none, core builds it from other operators.
+- Strings, boxes and numbers of 8 bits or fewer other than bytes stay on the host, unless a device's `stores` claims
+  them. So a backend needs no kernel for the operators on those.
 """
 
 SECTIONS = {

@@ -8,15 +8,24 @@ import mindrt
 from benchmarks import zoo
 from mindrt.backend import Fusion, Operator
 from mindrt.backend import operators as op
+from mindrt.operators import boxes, images, small_numbers, text
 from mindrt.testing import BackendTests, Verdict, check_backend
 from mindrt.testing.table import CASES
 from tests import least_backend
 
 
+def _defined_in(module):
+    return [
+        it for it in vars(module).values() if isinstance(it, Operator) and it.type_rule.__module__ == module.__name__
+    ]
+
+
 def test_every_operator_has_a_case():
     operators = {each for _, each in inspect.getmembers(op) if isinstance(each, Operator)}
     made_by_the_compiler = {op.fused, op.relayout, op.sizes}
-    wanted = {each for each in operators if each.fusion is not Fusion.STRUCTURAL} - made_by_the_compiler
+    # The kit's samples are numbers. The tests of the ONNX front end cover the operators on what only the host holds.
+    for_the_host = {each for module in (boxes, images, small_numbers, text) for each in _defined_in(module)}
+    wanted = {each for each in operators if each.fusion is not Fusion.STRUCTURAL} - made_by_the_compiler - for_the_host
     assert {case.operator for case in CASES} == wanted
 
 

@@ -5,8 +5,7 @@ import pytest
 import mindrt
 from benchmarks import zoo
 from mindrt.testing import Verdict, check_backend
-from tests.onnx.node_cases import failures
-from tests.onnx.test_node_cases import supported
+from tests.onnx.node_cases import failures, plain_cases
 
 
 def assert_all_pass(report):
@@ -30,7 +29,7 @@ def test_the_operator_table_on_a_gpu(options):
 
 @pytest.mark.parametrize("device", ["torch-cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_node_cases_without_fallback(device):
-    cases = supported()
+    cases = plain_cases()
     assert len(cases) >= 1900
     assert not dict(failures(cases, device=device, fallback=False, device_options={"triton": False}))
 

@@ -13,7 +13,7 @@ from mindrt.errors import (
     RunError,
     UnsupportedError,
 )
-from mindrt.ir.signature import TensorType
+from mindrt.ir.signature import ContainerType, TensorType
 from mindrt.lazy import on_first_use as _on_first_use
 from mindrt.model import Model, devices, load
 from mindrt.serving.tensor import Tensor
@@ -21,6 +21,7 @@ from mindrt.serving.tensor import Tensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "ContainerType",
     "DeadlineExceeded",
     "DeviceError",
     "InputError",

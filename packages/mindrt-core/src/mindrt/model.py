@@ -317,7 +317,7 @@ class Model:
             if turn:
                 inputs = turn.inputs_for(served.build.signature, served.build.program, request.feeds)
             else:
-                inputs = self._upload(served.build, [request.feeds[name] for name in served.build.signature.inputs])
+                inputs = self._upload(served.build, [request.feeds.get(name) for name in served.build.signature.inputs])
             return served.actors_for(outputs, context), inputs
 
         if turn:

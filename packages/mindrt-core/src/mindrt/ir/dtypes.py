@@ -46,16 +46,29 @@ SMALL = SMALL_INTEGERS | SMALL_FLOATS
 """An element takes a byte in memory, of which it uses the low `bit_width` bits."""
 STORABLE = ALL | SMALL | {STRING}
 """All that the elements of a model's tensors may be."""
+BOX: DType = np.dtype([("box", object)])
+"""A scalar of it takes a sequence, a map or an optional through a graph, as one Python object."""
 
 
 def name(dtype: object) -> str:
-    return "string" if dtype is STRING else str(dtype)
+    return "string" if dtype is STRING else "box" if dtype is BOX else str(dtype)
 
 
 def bit_width(dtype: DType) -> int:
     if dtype in SMALL:
         return int((ml_dtypes.iinfo if dtype in SMALL_INTEGERS else ml_dtypes.finfo)(dtype).bits)
     return 8 * dtype.itemsize
+
+
+def boxed(content: object) -> Array:
+    box = np.empty((), BOX)
+    # In a list, since NumPy would store an array without axes as its element.
+    box["box"][()] = [content]
+    return box
+
+
+def content_of(box: Array) -> Any:
+    return box["box"].item()[0]
 
 
 def zero(dtype: DType) -> Array:

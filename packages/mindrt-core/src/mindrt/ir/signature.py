@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
+from mindrt.ir import dtypes
 from mindrt.ir.dtypes import DType
 from mindrt.ir.expressions import Symbol
 from mindrt.ir.types import ValueType, format_type
@@ -29,6 +31,38 @@ class TensorType:
     def __repr__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if size is None else size for size in self.shape]
         return format_type("any" if self.dtype is None else self.dtype, sizes)
+
+
+class ContainerType(TensorType):
+    """An input or output that is no tensor, and so has neither a dtype nor a shape.
+
+    A "sequence" is a list of what `content` describes, a "map" is a dict from `key` to it, and an "optional" is it or
+    None.
+    """
+
+    kind: Literal["sequence", "map", "optional"]
+    content: TensorType
+    key: DType | None
+
+    def __init__(
+        self, kind: Literal["sequence", "map", "optional"], content: TensorType, key: DType | None = None
+    ) -> None:
+        # No dataclass of its own, since making one would add a millisecond to every start.
+        vars(self).update(dtype=None, shape=None, kind=kind, content=content, key=key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ContainerType) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.content, self.key))
+
+    def __repr__(self) -> str:
+        key = "" if self.key is None else f"{dtypes.name(self.key)}, "
+        return f"{self.kind}({key}{self.content})"
+
+
+def is_optional(type: TensorType) -> bool:
+    return isinstance(type, ContainerType) and type.kind == "optional"
 
 
 @dataclass(frozen=True)

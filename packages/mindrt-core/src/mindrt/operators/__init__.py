@@ -4,12 +4,15 @@ Used as `from mindrt import operators as op`. Axes count from the front, and ope
 """
 
 from mindrt.ir.intrinsics import deferred, read_shape, read_sizes, sizes
+from mindrt.operators import patterns
+from mindrt.operators.boxes import *
 from mindrt.operators.contraction import *
 from mindrt.operators.control import *
 from mindrt.operators.detection import *
 from mindrt.operators.draws import *
 from mindrt.operators.elementwise import *
 from mindrt.operators.groups import *
+from mindrt.operators.images import *
 from mindrt.operators.indexing import *
 from mindrt.operators.linear import *
 from mindrt.operators.movement import *
@@ -21,6 +24,8 @@ from mindrt.operators.resampling import *
 from mindrt.operators.rules import *
 from mindrt.operators.sampling import *
 from mindrt.operators.signal import *
+from mindrt.operators.small_numbers import *
+from mindrt.operators.text import *
 from mindrt.operators.windows import *
 
 __all__ = [
@@ -29,8 +34,9 @@ __all__ = [
     "argmin", "asin", "asinh", "atan", "atan2", "atanh", "attention", "average_pool", "banded_attention", "banded_mask",
     "bitwise_and", "bitwise_or", "bitwise_xor", "block_matmul", "branch", "broadcast_shapes", "broadcast_to", "cast",
     "ceil", "clamp_positions", "clip", "common_dtype", "concat", "cond", "convert", "convolution", "cos", "cosh",
-    "cubic_weight", "cumulative_product", "cumulative_sum", "deferred", "dequantize", "dequantize_bytes", "divide",
-    "dot", "dynamic_quantize", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "fit_axis", "flat_positions",
+    "cubic_weight", "cumulative_product", "cumulative_sum", "deferred", "dequantize", "dequantize_blocks",
+    "dequantize_bytes", "divide", "dot",
+    "dynamic_quantize", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "fit_axis", "flat_positions",
     "flip", "floor", "fmod", "fourier_transform", "full", "fused", "gelu", "greater", "greater_equal", "grid_sample",
     "gru", "gru_by_steps", "integer_convolution", "integer_matmul", "interpolate", "iota", "is_from_data", "is_nan",
     "layer_norm", "less", "less_equal", "linear_weight", "log", "log1p", "log_softmax", "logical_and", "logical_not",
@@ -47,4 +53,13 @@ __all__ = [
     "squeeze", "stack", "strided_slice", "subtract", "sum_pool", "suppress_overlaps", "take", "take_along_axis",
     "take_nearest", "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution",
     "unfold", "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts", "with_size",
+]  # fmt: skip
+
+# For what only the host holds: strings, boxes and the smallest numbers.
+__all__ += [
+    "BOXED_DTYPES", "Vocabulary", "box_element", "box_erased", "box_inserted", "box_is_present", "box_joined",
+    "box_kind", "box_length", "box_maps", "box_optional", "box_rows", "box_sequence", "change_case", "convert_small",
+    "decode_image", "equal_strings", "format_numbers", "from_small", "join_strings", "look_up",
+    "match_pattern", "parse_numbers", "patterns", "rank_strings", "split_strings", "to_small", "tokenize", "unbox",
+    "unbox_any", "unbox_map",
 ]  # fmt: skip

@@ -134,7 +134,8 @@ def convert(x: Value, *, dtype: DType) -> ValueType:
     Floats become integers by rounding towards zero, and the result for NaN or a number out of range is the device's
     choice. Integers wrap around in a narrower integer. Anything but zero becomes True, NaN too.
     """
-    require(dtype in ALL, "cannot convert to {}", dtype)
+    common_dtype(x)
+    require(dtype in ALL, "cannot convert to {}", dtypes.name(dtype))
     return ValueType(dtype, x.shape)
 
 
@@ -146,8 +147,8 @@ def _(x: Array, *, dtype: DType) -> Array:
 @operator()
 def reinterpret(x: Value, *, dtype: DType) -> ValueType:
     """The bits of each element, read as another type of number of the same width."""
-    common_dtype(x, among=NUMBERS)
-    require(dtype in NUMBERS and dtype.itemsize == x.dtype.itemsize, "cannot read the bits of {} as {}", x.type, dtype)
+    fits = {x.dtype, dtype} <= NUMBERS | dtypes.SMALL and dtypes.bit_width(dtype) == dtypes.bit_width(x.dtype)
+    require(fits, "cannot read the bits of {} as {}", x.type, dtypes.name(dtype))
     return ValueType(dtype, x.shape)
 
 

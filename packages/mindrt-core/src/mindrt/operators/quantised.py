@@ -177,6 +177,32 @@ def unpack_bits(packed: Value, bits: int, count: Dim) -> Value:
     return narrow(rows, rows.rank - 1, 0, count)
 
 
+def _require_blocks(packed: Value, scales: Value, zeros: Value | None, bits: int, depth: Dim) -> None:
+    require(bits in (2, 4, 8), "the weights must have 2, 4 or 8 bits, not {}", bits)
+    facts = ("the {}-bit blocks {} do not hold rows of {} numbers", bits, packed.type, depth)
+    require(packed.rank == 3 and packed.dtype == dtypes.UINT8, *facts)
+    require(dims.less_equal(depth, packed.shape[1] * packed.shape[2] * (8 // bits)), *facts)
+    for part in filter(None, (scales, zeros)):
+        require_exact_shape(part, packed.shape[:2], "the scales and zeros")
+        common_dtype(scales, part, among=dtypes.FLOATS)
+
+
+@operator(folds=False)
+def dequantize_blocks(packed: Value, scales: Value, zeros: Value | None = None, *, bits: int, depth: Dim) -> ValueType:
+    """The weights of `block_matmul` as floats [columns, depth], kept whole so that a product can find the blocks."""
+    _require_blocks(packed, scales, zeros, bits, depth)
+    return ValueType(scales.dtype, (packed.shape[0], depth))
+
+
+@dequantize_blocks.decomposes
+def _from_blocks(packed: Value, scales: Value, zeros: Value | None = None, *, bits: int, depth: Dim) -> Value:
+    columns, blocks, block_bytes = packed.shape
+    block = block_bytes * (8 // bits)
+    zero = constant(2 ** (bits - 1)) if zeros is None else expand_dims(zeros, 2)
+    weights = dequantize(unpack_bits(packed, bits, block), expand_dims(scales, 2), zero)
+    return narrow(reshape(weights, shape=(columns, blocks * block)), 1, 0, depth)
+
+
 @operator(Fusion.ANCHOR, folds=False)
 def block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> ValueType:
     """`a` times a matrix each of whose columns is quantised in blocks, to unsigned numbers of 2, 4 or 8 bits.
@@ -187,24 +213,14 @@ def block_matmul(a: Value, packed: Value, scales: Value, zeros: Value | None = N
     A weight is `(number - zero) * scale`, and a byte's low bits come first. `a` is [..., rows, depth], of floats, and
     the result is [..., rows, columns].
     """
-    require(bits in (2, 4, 8), "the weights must have 2, 4 or 8 bits, not {}", bits)
-    facts = ("cannot multiply {} by the {}-bit blocks {}", a.type, bits, packed.type)
-    require(a.rank >= 2 and packed.rank == 3 and packed.dtype == dtypes.UINT8, *facts)
-    columns, blocks, block_bytes = packed.shape
-    require(dims.less_equal(a.shape[-1], blocks * block_bytes * (8 // bits)), *facts)
-    for_each_block = [scales] if zeros is None else [scales, zeros]
-    for part in for_each_block:
-        require_exact_shape(part, (columns, blocks), "the scales and zeros")
-    return ValueType(common_dtype(a, *for_each_block, among=dtypes.FLOATS), (*a.shape[:-1], columns))
+    require(a.rank >= 2, "cannot multiply {} by the {}-bit blocks {}", a.type, bits, packed.type)
+    _require_blocks(packed, scales, zeros, bits, a.shape[-1])
+    return ValueType(common_dtype(a, scales), (*a.shape[:-1], packed.shape[0]))
 
 
 @block_matmul.decomposes
 def _(a: Value, packed: Value, scales: Value, zeros: Value | None = None, *, bits: int) -> Value:
-    columns, blocks, block_bytes = packed.shape
-    block = block_bytes * (8 // bits)
-    zero = constant(2 ** (bits - 1)) if zeros is None else expand_dims(zeros, 2)
-    weights = dequantize(unpack_bits(packed, bits, block), expand_dims(scales, 2), zero)
-    return matmul(a, matrix_transpose(narrow(reshape(weights, shape=(columns, blocks * block)), 1, 0, a.shape[-1])))
+    return matmul(a, matrix_transpose(_from_blocks(packed, scales, zeros, bits=bits, depth=a.shape[-1])))
 
 
 @operator(Fusion.ANCHOR, folds=False)

@@ -80,7 +80,7 @@ class Encoder:
             case np.generic():
                 return "scalar", (part.dtype, part.tobytes())
             case np.dtype():
-                return "dtype", (part.name,)
+                return "dtype", (dtypes.name(part) if part is dtypes.BOX else part.name,)
             case bytes():
                 return "bytes", (part.hex(),)
             case tuple():
@@ -120,7 +120,7 @@ def decode(table: Mapping[str, Sequence[Any]], makers: Makers, data: memoryview,
         "array": lambda offset, dtype, shape, strides: np.ndarray(shape, dtype, data, offset, strides),
         "strings": lambda shape, *strings: np.array(strings, dtypes.STRING).reshape(shape),
         "scalar": lambda dtype, contents: np.frombuffer(contents, dtype)[0],
-        "dtype": np.dtype,
+        "dtype": lambda name: dtypes.BOX if name == "box" else np.dtype(name),
         "bytes": bytes.fromhex,
         "tuple": lambda *parts: parts,
         "list": lambda *parts: list(parts),

@@ -15,7 +15,8 @@ from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import UnsupportedError
 from mindrt.ir import Array, Check, Demand, DType, Expression, Layout, Origin, ValueType
 from mindrt.ir.seeds import Seeds
-from mindrt.ir.signature import Signature, TensorType
+from mindrt.ir.signature import ContainerType, Signature, TensorType
+from mindrt.ir.vocabulary import Vocabulary
 from mindrt.program import rows, table
 from mindrt.program.encoding import Form, Makers
 from mindrt.program.sizes_kernel import SizesKernel
@@ -58,6 +59,10 @@ def forms_for(program: Program) -> Callable[[object], Form | None]:
                 return "kernel", places[part]
             case Seeds():
                 return "seeds", (part.seed,)
+            case Vocabulary():
+                return "vocabulary", (part.keys,)
+            case ContainerType():
+                return "container", (part.kind, part.content, part.key)
             case _Archive():
                 return "archive", part
             case DeviceContext():
@@ -84,6 +89,8 @@ def makers_for(devices: Mapping[str, DeviceContext]) -> Makers:
         "archive": lambda device, saved: archiver_of(device).open(saved),
         "kernel": lambda kernels, place: kernels[place],
         "seeds": Seeds,
+        "vocabulary": Vocabulary,
+        "container": ContainerType,
         "sizes": SizesKernel,
         "device": devices.__getitem__,
         "weight": _upload_weight,

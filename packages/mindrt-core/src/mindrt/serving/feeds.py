@@ -11,7 +11,7 @@ from mindrt.device.foreign import as_array, is_on_accelerator
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError
 from mindrt.ir import dtypes
-from mindrt.ir.signature import Signature, TensorType
+from mindrt.ir.signature import ContainerType, Signature, TensorType, is_optional
 from mindrt.serving.tensor import Tensor, is_foreign
 
 
@@ -22,7 +22,8 @@ def overridden_by(feeds: Mapping[str, object], signature: Signature) -> frozense
     for name in feeds:
         if name not in signature.inputs and name not in signature.optional:
             raise InputError(unknown_name("input", name, signature.inputs))
-    if missing := [f"{name!r} ({type})" for name, type in signature.inputs.items() if name not in feeds]:
+    required = {name: type for name, type in signature.inputs.items() if not is_optional(type)}
+    if missing := [f"{name!r} ({type})" for name, type in required.items() if name not in feeds]:
         subject = "input {} is" if len(missing) == 1 else "the inputs {} are"
         raise InputError(f"{subject.format(', '.join(missing))} missing.")
     return frozenset(name for name in feeds if name not in signature.inputs)
@@ -38,10 +39,12 @@ def unknown_name(kind: str, name: object, known: Mapping[str, TensorType]) -> st
 
 def detached(name: str, feed: object) -> object:
     """A feed that the caller can no longer change, unless it lies on another device than the host."""
-    if isinstance(feed, Tensor | int | float | str | bytes) or is_on_accelerator(feed):
+    if isinstance(feed, Tensor | int | float | str | bytes | None) or is_on_accelerator(feed):
         return feed
     if isinstance(feed, list | tuple):
         return [detached(name, part) for part in feed]
+    if isinstance(feed, Mapping):
+        return {key: detached(name, part) for key, part in feed.items()}
     try:
         return as_array(feed, among=dtypes.STORABLE).copy()
     except InputError as error:
@@ -72,6 +75,10 @@ def to_device(
 
 
 def _convert(feed: object, declared: TensorType, device: DeviceContext, main: DeviceContext) -> DeviceTensor:
+    if isinstance(declared, ContainerType):
+        from mindrt.serving.containers import checked_content
+
+        return DeviceTensor.upload(dtypes.boxed(checked_content(feed, declared)), device)
     if isinstance(feed, Tensor) and feed.device == device.name:
         return feed._as_device_tensor(device)
     if is_foreign(feed) and (adopted := main.adopt(feed)) is not None:

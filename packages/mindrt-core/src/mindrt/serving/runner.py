@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from mindrt.errors import InputError, OutOfMemoryError
 from mindrt.hooks.observer import Observer
 from mindrt.hooks.setup import Setup
 from mindrt.ir import Array
+from mindrt.ir.dtypes import BOX, content_of
 from mindrt.program.table import NotSaved
 from mindrt.serving.direct import DirectRuns
 from mindrt.serving.tensor import Tensor
@@ -187,6 +188,11 @@ class Runner:
         for tensor in tensors:
             shared = tensor.owner in taken
             taken.add(tensor.owner)
+            if tensor.dtype is BOX:
+                from mindrt.serving.containers import handed_over
+
+                results.append(cast("Result", handed_over(content_of(tensor.download()), shared)))
+                continue
             if not to_host:
                 if tensor.device is not (home := self.setup.device.holder_of(tensor.dtype)):
                     tensor = DeviceTensor.upload(np.asarray(context.read(tensor), order="C"), home)

@@ -128,7 +128,7 @@ class Turn:
         for (name, declared), reader in zip(signature.inputs.items(), program.input_devices, strict=True):
             device = setup.devices[reader]
             if (held := self.contents.get(name)) is None:
-                inputs.append(to_device(name, feeds[name], declared, device, setup.device))
+                inputs.append(to_device(name, feeds.get(name), declared, device, setup.device))
             elif held.device is device.holder_of(held.dtype) and (
                 declared.dtype is None or declared.dtype == held.dtype
             ):

@@ -5,15 +5,18 @@ import numpy as np
 from mindrt.backend import Declined, FunctionKernel, Node
 from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels import (  # noqa: F401 (each family fills the table)
+    boxes,
     detection,
     draws,
     elementwise,
+    images,
     indexing,
     linear,
     movement,
     recurrent,
     reductions,
     signal,
+    text,
     windows,
 )
 from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS

@@ -60,12 +60,15 @@ kernel(op.where)(np.where)
 
 
 @kernel(op.convert)
+@kernel(op.convert_small)
 def convert(x: Array, *, dtype: DType) -> Array:
     return x.astype(dtype)
 
 
 @kernel(op.reinterpret)
 def reinterpret(x: Array, *, dtype: DType) -> Array:
+    if (bits := dtypes.bit_width(dtype)) < 8:
+        return np.asarray(x.view(np.uint8) & (2**bits - 1)).view(dtype)
     return x.copy().view(dtype)
 
 

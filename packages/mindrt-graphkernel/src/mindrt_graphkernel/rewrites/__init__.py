@@ -2,6 +2,7 @@
 
 from mindrt_graphkernel.rewrites.activations import ACTIVATIONS
 from mindrt_graphkernel.rewrites.attention import ATTENTION
+from mindrt_graphkernel.rewrites.blocks import BLOCKS
 from mindrt_graphkernel.rewrites.folding import FOLDS
 from mindrt_graphkernel.rewrites.matching import Rules
 from mindrt_graphkernel.rewrites.normalisation import NORMALISATIONS
@@ -12,6 +13,6 @@ from mindrt_graphkernel.rewrites.tables import TABLES
 
 __all__ = ["FIRST_RULES", "SECOND_RULES", "merge_sibling_products", "multiply_bytes"]
 
-FIRST_RULES = Rules(SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS)
+FIRST_RULES = Rules(BLOCKS, SIMPLIFICATIONS, ACTIVATIONS, NORMALISATIONS)
 SECOND_RULES = Rules(SIMPLIFICATIONS, ATTENTION, FOLDS, TABLES)
 """These need to know how many readers a value has once the first rules have dropped some."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from mindrt.errors import MindrtError, ModelError, OperandError, UnsupportedError
+from mindrt.frontends.onnx.bits import is_packed
 from mindrt.frontends.onnx.bodies import Body
+from mindrt.frontends.onnx.containers import with_boxes
 from mindrt.frontends.onnx.library import Library, StandardFunction
 from mindrt.frontends.onnx.registry import Converter
 from mindrt.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxNode, Opsets, Reference
@@ -15,7 +17,7 @@ from mindrt.ir import Origin, Value, at, constant, defer, printable
 from mindrt.ir.scope import current
 
 Names = Mapping[str, object]
-"""What each name stands for: a tensor, a sequence, an optional, or None for a function's omitted input."""
+"""What each name stands for: a tensor, a packed weight, a container, or None for a function's omitted input."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,23 @@ class Importer:
 
     library: Library
     has_containers: bool
+    boxes_sequences: bool = False
+    """Whether sequences go through control flow in boxes, as they do where the caller gives or takes one."""
 
     def run(self, graph: OnnxGraph, given: Names, scope: Scope) -> list[object]:
         """The outputs of `graph`, where `given` has its inputs and the outer values that it reads."""
         names = {"": None, **given}
         for name, tensor in graph.initializers.items():
             if name not in given:
-                names[name] = current().constant(array_of(tensor), name)
+                waits = isinstance(tensor, Stored) and is_packed(tensor.dtype)
+                names[name] = tensor if waits else current().constant(array_of(tensor), name)
         for node in graph.nodes:
             name = node.name and scope.path + node.name
             origin = scope.origin or Origin(printable(node.kind), name, node.inputs, node.location)
             with at(origin):
-                results = self._node(node, [names[name] for name in (*node.inputs, *node.captures)], scope)
+                results = self._node(node, [_read(names, name) for name in (*node.inputs, *node.captures)], scope)
             names.update((name, result) for name, result in zip(node.outputs, results, strict=True) if name)
-        return [names[name] for name in graph.outputs]
+        return [_read(names, name) for name in graph.outputs]
 
     def _node(self, node: OnnxNode, operands: Sequence[object], scope: Scope) -> Sequence[object]:
         definition = self.library.find(node, scope.opsets)
@@ -84,6 +89,8 @@ class Importer:
     ) -> Sequence[object]:
         place, inputs = current().place, operands[: len(node.inputs)]
         attributes = self._attributes(node, dict(zip(node.captures, operands[len(inputs) :], strict=True)), scope)
+        if node.bodies and self.boxes_sequences:
+            inputs = list(map(with_boxes, inputs))
         try:
             if isinstance(definition, Converter):
                 definition.check_inputs(place, inputs)
@@ -123,7 +130,8 @@ class Importer:
         return attributes
 
     def _run_body(self, body: OnnxGraph, captured: Names, scope: Scope, inputs: Names) -> list[object]:
-        return self.run(body, {**{name: captured[name] for name in body.captures}, **inputs}, scope)
+        results = self.run(body, {**{name: captured[name] for name in body.captures}, **inputs}, scope)
+        return list(map(with_boxes, results)) if self.boxes_sequences else results
 
     def _call(
         self, function: OnnxFunction, inputs: Sequence[object], attributes: Mapping[str, object], scope: Scope
@@ -134,6 +142,12 @@ class Importer:
         defaults = {name: array_of(x) if isinstance(x, Stored) else x for name, x in function.defaults.items()}
         scope = replace(scope, opsets={**scope.opsets, **function.opsets}, attributes={**defaults, **attributes})
         return self.run(function.body, dict.fromkeys(names) | dict(zip(names, inputs, strict=False)), scope)
+
+
+def _read(names: Names, name: str) -> object:
+    """A weight of fewer than 8 bits is unpacked only for as long as its reader's converter needs it."""
+    item = names[name]
+    return current().constant(array_of(item), name) if isinstance(item, Stored) else item
 
 
 def _settings(attributes: Mapping[str, object]) -> str:

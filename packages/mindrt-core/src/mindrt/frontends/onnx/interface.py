@@ -4,31 +4,38 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
 
-from mindrt.errors import UnsupportedError
+from mindrt.frontends.onnx.containers import for_caller, from_caller
 from mindrt.frontends.onnx.importer import Importer, Scope
 from mindrt.frontends.onnx.library import Library
 from mindrt.frontends.onnx.survey import survey
 from mindrt.frontends.onnx.syntax import OnnxGraph, OnnxModel
 from mindrt.hooks.records import ImportContext
-from mindrt.ir import Builder, Dim, Graph, Symbol, Value, ValueType, prune
-from mindrt.ir.signature import Signature, TensorType
+from mindrt.ir import Builder, Dim, Graph, Origin, Symbol, Value, ValueType, at, dtypes, prune
+from mindrt.ir.signature import ContainerType, Signature, TensorType, is_optional
 
 
 def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signature]:
     library, graph = Library(model.functions, context.operators), model.graph
-    importer = Importer(library, survey(model, library))
+    has_containers = survey(model, library) or any(isinstance(type, ContainerType) for type in graph.declared_inputs)
+    boxes_sequences = any(map(_has_sequence, (*graph.declared_inputs, *graph.declared_outputs)))
+    importer = Importer(library, has_containers, boxes_sequences)
     declared = dict(zip(graph.inputs, graph.declared_inputs, strict=True))
     optional = {name: declared[name] for name in graph.inputs if name in graph.initializers}
     inputs = {name: type for name, type in declared.items() if name not in optional}
     inputs |= {name: type for name, type in optional.items() if name in context.overridden}
     symbols: dict[str, Symbol] = {}
     with Builder(context.folder) as builder:
-        values = {name: builder.input(_input_type(name, type, symbols), name) for name, type in inputs.items()}
-        results = importer.run(graph, values, Scope(model.opsets))
-        outputs = {name: _tensor(name, result) for name, result in zip(graph.outputs, results, strict=True)}
-        built = prune(builder.finish(outputs.values()))
+        given, outputs = {}, {}
+        for name, type in inputs.items():
+            value = builder.input(_input_type(name, type, symbols), name)
+            with at(Origin(f"input {name!r}")):
+                given[name] = from_caller(value, type)
+        for name, result in zip(graph.outputs, importer.run(graph, given, Scope(model.opsets)), strict=True):
+            with at(Origin(f"output {name!r}")):
+                outputs[name] = for_caller(result)
+        built = prune(builder.finish(value for value, _ in outputs.values()))
     pairs = zip(graph.outputs, graph.declared_outputs, strict=True)
-    types = {name: _output_type(outputs[name], type, symbols.values()) for name, type in pairs}
+    types = {name: _output_type(*outputs[name], type, symbols.values()) for name, type in pairs}
     description = asdict(model.description)
     metadata = description.pop("custom_metadata_map")
     operators = dict(Counter(_operators(graph)))
@@ -42,13 +49,13 @@ def _operators(graph: OnnxGraph) -> Iterator[str]:
             yield from _operators(body)
 
 
-def _tensor(name: str, result: object) -> Value:
-    if not isinstance(result, Value):
-        raise UnsupportedError(f"the output {name!r} is {result!r}, but a model's outputs must be tensors.")
-    return result
+def _has_sequence(type: TensorType) -> bool:
+    return isinstance(type, ContainerType) and (type.kind == "sequence" or _has_sequence(type.content))
 
 
 def _input_type(name: str, declared: TensorType, symbols: dict[str, Symbol]) -> ValueType | None:
+    if isinstance(declared, ContainerType):
+        return ValueType(dtypes.BOX, ())
     if declared.dtype is None or declared.shape is None:
         return None
     shape: list[Dim] = []
@@ -60,9 +67,11 @@ def _input_type(name: str, declared: TensorType, symbols: dict[str, Symbol]) -> 
     return ValueType(declared.dtype, tuple(shape))
 
 
-def _output_type(value: Value, declared: TensorType, named: Collection[Symbol]) -> TensorType:
+def _output_type(value: Value, inferred: TensorType, declared: TensorType, named: Collection[Symbol]) -> TensorType:
     """What was inferred. Of the declared type only the names of sizes are used, since the numbers are often wrong."""
-    if value.known_type is None:
+    if isinstance(inferred, ContainerType):
+        return declared if isinstance(declared, ContainerType) and declared.kind == inferred.kind else inferred
+    if value.known_type is None or is_optional(declared):
         return declared
     hints = declared.shape if declared.shape and len(declared.shape) == value.rank else (None,) * value.rank
     shape: list[int | str | None] = []

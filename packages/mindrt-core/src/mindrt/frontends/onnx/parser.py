@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
 
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.frontends.onnx.element_types import DTYPES, dtype_of
@@ -13,7 +13,7 @@ from mindrt.frontends.onnx.syntax import Description, OnnxFunction, OnnxGraph, O
 from mindrt.frontends.onnx.tensors import TensorReader, text
 from mindrt.frontends.onnx.weights import Span, Stored
 from mindrt.ir import Array
-from mindrt.ir.signature import TensorType
+from mindrt.ir.signature import ContainerType, TensorType
 
 _NO_NAME = frozenset({"", "?", "*", "-1", "None"})
 """What exporters call a size that has no name. Two such sizes need not be equal."""
@@ -46,7 +46,7 @@ class Parser:
             raise ModelError("it does not say which opset it uses, so it is cut short or is not an ONNX model.")
         for side, declarations in (("input", model.graph.input), ("output", model.graph.output)):
             for declaration in declarations:
-                _require_tensor(declaration, side)
+                _require_supported(declaration.type, f"the {side} {text(declaration.name)!r}")
         graph = self.graph(model.graph, weights)
         _require_closed(graph)
         functions = {
@@ -57,7 +57,7 @@ class Parser:
         producer, name, summary, domain, documentation = map(text, texts)
         metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
         description = Description(producer, name, summary, domain, documentation, model.model_version, metadata)
-        shapes = {text(each.name): _written_shape(each) for each in (*model.graph.output, *model.graph.input)}
+        shapes = {text(each.name): _written_shape(each.type) for each in (*model.graph.output, *model.graph.input)}
         return OnnxModel(graph, _opsets(model.opset_import), functions, description, shapes)
 
     def function(self, function: FunctionProto) -> OnnxFunction:
@@ -77,7 +77,7 @@ class Parser:
             *(self._tensors.dense(tensor, weights.get(index)) for index, tensor in enumerate(graph.initializer)),
             *map(self._tensors.sparse, graph.sparse_initializer),
         ]
-        declared = (tuple(map(_declared_type, side)) for side in (graph.input, graph.output))
+        declared = (tuple(_declared_type(each.type) for each in side) for side in (graph.input, graph.output))
         return OnnxGraph(inputs, outputs, nodes, dict(zip(names, tensors, strict=True)), captures, *declared)
 
     def _body(self, graph: GraphProto) -> OnnxGraph:
@@ -136,19 +136,23 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> Opsets:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _require_tensor(declaration: ValueInfoProto, side: str) -> None:
-    what, kind = f"the {side} {text(declaration.name)!r}", declaration.type.WhichOneof("value")
-    if kind not in ("tensor_type", None):
+def _require_supported(type: TypeProto, what: str) -> None:
+    kind = type.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        _require_supported(getattr(type, kind).elem_type, what)
+    elif kind == "map_type":
+        dtype_of(type.map_type.key_type, what)
+        _require_supported(type.map_type.value_type, what)
+    elif kind not in ("tensor_type", None):
         kind = kind.removesuffix("_type").replace("_", " ")
-        raise UnsupportedError(f"{what} is of {kind} type, but a model's inputs and outputs must be tensors.")
-    tensor = declaration.type.tensor_type
-    if tensor.elem_type:
-        dtype_of(tensor.elem_type, what)
+        raise UnsupportedError(f"{what} is of {kind} type, which mindrt does not support.")
+    elif type.tensor_type.elem_type:
+        dtype_of(type.tensor_type.elem_type, what)
 
 
-def _written_shape(declaration: ValueInfoProto) -> tuple[int | str | None, ...]:
+def _written_shape(type: TypeProto) -> tuple[int | str | None, ...]:
     shape: list[int | str | None] = []
-    for size in declaration.type.tensor_type.shape.dim:
+    for size in type.tensor_type.shape.dim:
         if size.HasField("dim_value"):
             shape.append(size.dim_value if size.dim_value >= 0 else None)
         else:
@@ -156,9 +160,16 @@ def _written_shape(declaration: ValueInfoProto) -> tuple[int | str | None, ...]:
     return tuple(shape)
 
 
-def _declared_type(declaration: ValueInfoProto) -> TensorType:
-    tensor = declaration.type.tensor_type
-    shape = tuple(None if size in _NO_NAME else size for size in _written_shape(declaration))
+def _declared_type(type: TypeProto) -> TensorType:
+    match type.WhichOneof("value"):
+        case "sequence_type":
+            return ContainerType("sequence", _declared_type(type.sequence_type.elem_type))
+        case "optional_type":
+            return ContainerType("optional", _declared_type(type.optional_type.elem_type))
+        case "map_type":
+            return ContainerType("map", _declared_type(type.map_type.value_type), DTYPES.get(type.map_type.key_type))
+    tensor = type.tensor_type
+    shape = tuple(None if size in _NO_NAME else size for size in _written_shape(type))
     return TensorType(DTYPES.get(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 

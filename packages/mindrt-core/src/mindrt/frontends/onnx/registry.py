@@ -26,6 +26,7 @@ from mindrt.frontends.onnx.element_types import dtype_of
 
 DEFAULT = ""
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]

@@ -201,10 +201,19 @@ def _roundable_block_products(draw: Draw) -> Iterator[Sample]:
         yield sample(draw.of(rows / 64), *weights, draw.of(draw.integers(0, 2**bits, 19, 2)), bits=bits).fixed(1, 2, 3)
 
 
+def _blocks(draw: Draw) -> Iterator[Sample]:
+    for product in _block_products(draw):
+        yield sample(*product.inputs[1:], depth=50, **product.attributes)
+
+
 def _block_product(a: Array, packed: Array, scales: Array, zeros: Array | None = None, *, bits: int) -> object:
+    return a @ _block_weights(packed, scales, zeros, bits=bits, depth=a.shape[-1]).T
+
+
+def _block_weights(packed: Array, scales: Array, zeros: Array | None = None, *, bits: int, depth: int) -> Array:
     digits = np.unpackbits(packed, axis=-1, bitorder="little").reshape(*scales.shape, -1, bits)
     centred = digits @ 2 ** np.arange(bits) - (2 ** (bits - 1) if zeros is None else zeros[..., None])
-    return a @ (centred * scales[..., None]).reshape(len(packed), -1).T[: a.shape[-1]]
+    return np.reshape(centred * scales[..., None], (len(packed), -1))[:, :depth]
 
 
 def _scaled_bytes(draw: Draw) -> Iterator[Sample]:
@@ -264,6 +273,7 @@ CASES = (
     Case(op.dequantize_bytes, {INT8, UINT8}, _scaled_bytes, lambda x, scale, zero: (x.astype(INT32) - zero) * scale),
     Case(op.round_to_bytes, {INT8, UINT8}, _numbers_to_round, _rounded_to_bytes, exact=True),
     Case(op.block_matmul, FLOATS, _block_products, _block_product),
+    Case(op.dequantize_blocks, FLOATS, _blocks, _block_weights),
     Case(op.rounded_block_matmul, FLOATS, _roundable_block_products, _block_product),
     Case(
         op.dynamic_quantize,

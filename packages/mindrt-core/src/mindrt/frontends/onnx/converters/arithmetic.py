@@ -30,7 +30,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Exp": op.exp,
     "Expm1": op.expm1,
     "Floor": op.floor,
-    "IsNaN": op.is_nan,
+    "IsNaN": lambda x: op.is_nan(op.from_small(x)),
     "Log": op.log,
     "Log1p": op.log1p,
     "Neg": op.negative,
@@ -56,7 +56,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "BitwiseOr": op.bitwise_or,
     "BitwiseXor": op.bitwise_xor,
     "Div": op.divide,
-    "Equal": op.equal,
+    "Equal": lambda x, y: op.equal_strings(x, y) if x.dtype == dtypes.STRING else op.equal(x, y),
     "Greater": op.greater,
     "GreaterOrEqual": op.greater_equal,
     "Less": op.less,
@@ -166,6 +166,7 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 
 @converter("IsInf")
 def is_infinite(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
+    x = op.from_small(x)
     op.common_dtype(x, among=dtypes.FLOATS)
     if detect_negative and detect_positive:
         return op.equal(op.absolute(x), np.inf)
@@ -191,12 +192,22 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 @converter("Cast")
 def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
     """`saturate` and `round_mode` apply to 8-bit floats only."""
+    if x.dtype == to:
+        return x
+    if x.dtype == dtypes.STRING:
+        is_whole = to in dtypes.INTEGERS | dtypes.SMALL_INTEGERS
+        x = op.parse_numbers(x, dtype=to if to == dtypes.UINT64 else dtypes.INT64 if is_whole else dtypes.FLOAT64)
+    x = op.from_small(x)
+    if to == dtypes.STRING:
+        return op.format_numbers(x)
+    if to in dtypes.SMALL:
+        return op.to_small(x, to, saturate=saturate, rounding=round_mode)
     return truncated_sizes(x, to) or op.cast(x, to)
 
 
 @converter("CastLike")
 def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: RoundMode = "up") -> Value:
-    return cast(x, to=target.dtype)
+    return cast(x, to=target.dtype, saturate=saturate, round_mode=round_mode)
 
 
 @converter("BitCast")

@@ -6,9 +6,10 @@ from functools import reduce
 from typing import Annotated, Literal, TypeAlias
 
 from mindrt import operators as op
+from mindrt.frontends.onnx.bodies import Body
 from mindrt.frontends.onnx.ranges import Natural, Range
 from mindrt.frontends.onnx.registry import converter
-from mindrt.ir import Dim, Value, constant, dims, dtypes, require
+from mindrt.ir import Dim, DType, Value, constant, dims, dtypes, require
 from mindrt.ir.expressions import LARGEST_SIZE
 
 WindowSize: TypeAlias = Annotated[int, Range("-1, for no limit, or more", lambda size: size >= -1)]
@@ -240,3 +241,33 @@ def rotary_embedding(
         cos, sin = op.take(cos, positions, axis=0), op.take(sin, positions, axis=0)
     turned = rotate(split_heads(x, num_heads), cos, sin, interleaved, rotary_embedding_dim)
     return turned if x.rank == 4 else op.reshape(op.move_axis(turned, 1, 2), shape=x.shape)
+
+
+@converter("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    *,
+    scale: float | None = None,
+    softmax_precision: DType | None = None,
+    score_mod: Body | None = None,
+    prob_mod: Body | None = None,
+) -> Value:
+    require(query.rank == key.rank == value.rank == 4, "expected the shapes [batch, heads, length, size]")
+    dtype = op.common_dtype(query, key, value, among=dtypes.FLOATS)
+    working = dtypes.accumulator(dtype) if softmax_precision is None else softmax_precision
+    attention = Attention(*(op.cast(x, working) for x in (query, key, value)), scale, zero_masked_rows=False)
+    if not (score_mod or prob_mod):
+        return op.cast(attention.result(), dtype)
+    keys, values = (op.repeat_heads(x, query.shape[1]) for x in (attention.key, attention.value))
+    scores = op.multiply(op.matmul(attention.query, op.matrix_transpose(keys)), attention.scale)
+    weights = op.softmax(_modified(scores, score_mod), axes=(3,))
+    return op.cast(op.matmul(_modified(weights, prob_mod), values), dtype)
+
+
+def _modified(x: Value, modifier: Body | None) -> Value:
+    results = [result for result in modifier(x) if isinstance(result, Value)] if modifier else [x]
+    require(len(results) == 1, "a modifier must give one tensor")
+    op.require_exact_shape(results[0], x.shape, "a modifier's result")
+    return results[0]

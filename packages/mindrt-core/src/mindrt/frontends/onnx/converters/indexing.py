@@ -140,6 +140,8 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1,
 
 @converter("NonZero")
 def nonzero(x: Value) -> Value:
+    if x.dtype == dtypes.STRING:
+        x = op.logical_not(op.equal_strings(x, dtypes.zero(x.dtype)))
     positions = op.nonzero(flattened(x))
     if x.rank == 0:
         return op.full((0, *positions.shape), 0, dtypes.INT64)
@@ -174,6 +176,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> Sequenc
     source, axis = (flattened(x), 0) if axis is None else (x, op.positive_axis(axis, x.rank))
     count = source.shape[axis]
     rows = op.reshape(op.move_axis(source, axis, 0), shape=(count, dims.product(op.with_size(source.shape, axis, 1))))
+    rows = op.rank_strings(rows) if x.dtype == dtypes.STRING else rows
     order = _lexical_order(rows)
     ranks = op.iota(size=count)
     row, previous = (op.take(rows, op.take(order, at, axis=0), axis=0) for at in (ranks, op.subtract(ranks, 1)))

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from onnx import TensorProto
+
 from mindrt import operators as op
+from mindrt.frontends.onnx.converters.blocks import as_blocks
 from mindrt.frontends.onnx.converters.operands import as_scalar
 from mindrt.frontends.onnx.converters.windows import Convolving, convolution_geometry, with_bias
 from mindrt.frontends.onnx.element_types import dtype_of
@@ -27,7 +30,7 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 
 
 def zero_or_default(zero: Value | None, dtype: DType) -> Value:
-    return zero or constant(0, dtype)
+    return zero or constant(dtypes.zero(dtype))
 
 
 @converter("QuantizeLinear", since=10)
@@ -47,7 +50,8 @@ def quantize(
     zero = zero_or_default(
         zero, dtype_of(output_dtype, "the result, by output_dtype,") if output_dtype else dtypes.UINT8
     )
-    op.common_dtype(zero, among=dtypes.INTEGERS)
+    dtype = op.common_dtype(zero, among=dtypes.INTEGERS | dtypes.SMALL)
+    scale, zero = op.from_small(scale), op.from_small(zero)
     exact = (
         dtype_of(precision, "precision")
         if precision
@@ -56,7 +60,13 @@ def quantize(
         else dtypes.FLOAT64
     )
     scale, zero = (spread(each, x, axis, block_size) for each in (op.cast(scale, exact), zero))
-    return op.quantize(op.cast(x, exact), scale, zero)
+    if dtype in dtypes.SMALL_FLOATS:
+        quotient = op.widened(op.divide(op.cast(x, exact), scale))
+        return op.to_small(op.add(quotient, op.cast(zero, quotient.dtype)), dtype, saturate=saturate)
+    whole = op.quantize(op.cast(x, exact), scale, zero)
+    if dtype in dtypes.SMALL_INTEGERS:
+        return op.to_small(op.clip(whole, dtypes.lowest(dtype), dtypes.highest(dtype)), dtype)
+    return whole
 
 
 @converter("DequantizeLinear", since=10)
@@ -64,8 +74,14 @@ def quantize(
 def dequantize(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: Natural = 0, output_dtype: int = 0
 ) -> Value:
+    scale = op.from_small(scale)
     dtype = dtype_of(output_dtype, "the result, by output_dtype,") if output_dtype else scale.dtype
     op.common_dtype(scale, among=dtypes.FLOATS)
+    if dtype in (scale.dtype, dtypes.FLOAT32) and (
+        whole := as_blocks(x, op.cast(scale, dtype), zero, axis, block_size)
+    ):
+        return whole
+    x, zero = op.from_small(x), zero and op.from_small(zero)
     scale = spread(op.cast(scale, dtypes.accumulator(dtype)), x, axis, block_size)
     zero = spread(zero_or_default(zero, x.dtype), x, axis, block_size)
     return op.cast((dequantized if dtype == dtypes.FLOAT32 else op.dequantize)(x, scale, zero), dtype)
@@ -111,6 +127,10 @@ def requantize(sums: Value, input_scale: Value, weight_scale: Value, scale: Valu
 def quantised_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
 ) -> Value:
+    if {a.dtype, b.dtype, zero.dtype} & dtypes.SMALL_FLOATS:
+        left = dequantize(a, a_scale, a_zero, axis=-2, output_dtype=TensorProto.FLOAT)
+        right = dequantize(b, b_scale, b_zero, axis=-1, output_dtype=TensorProto.FLOAT)
+        return quantize(op.dot(left, right), op.cast(scale, dtypes.FLOAT32), zero, axis=-2)
     sums = integer_matmul(a, b, a_zero, b_zero)
     return requantize(sums, for_rows(a_scale), for_columns(b_scale), for_rows(scale), for_rows(zero))
 

@@ -6,13 +6,24 @@ from typing import TypeAlias
 
 from mindrt import operators as op
 from mindrt.frontends.onnx.bodies import Body
-from mindrt.frontends.onnx.containers import Listed, Maybe, Stacked, concat_padded, stacked, to_tensors, when_typed
+from mindrt.frontends.onnx.containers import (
+    Boxed,
+    Listed,
+    Map,
+    Maybe,
+    Stacked,
+    boxed,
+    concat_padded,
+    stacked,
+    to_tensors,
+    when_typed,
+)
 from mindrt.frontends.onnx.converters.control import repeat
 from mindrt.frontends.onnx.converters.operands import dim_of, flattened
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Dim, Value, constant, defer, dims, dims_of, dtypes, from_elements, require
 
-Tensors: TypeAlias = Listed | Stacked
+Tensors: TypeAlias = Listed | Stacked | Boxed
 
 _MOST_LISTED = 256
 """A split into more parts than this costs less as one tensor than as a node for each."""
@@ -32,6 +43,8 @@ def construct(first: Value, *others: Value) -> Listed:
 def length(sequence: Tensors) -> Value:
     if isinstance(sequence, Listed):
         return op.scalar_of(len(sequence.elements))
+    if isinstance(sequence, Boxed):
+        return when_typed(op.box_length, sequence.box)
     return when_typed(lambda shapes: op.scalar_of(shapes.shape[0]), sequence.shapes)
 
 
@@ -53,6 +66,8 @@ def element_at(sequence: Tensors, position: Value) -> Value:
     if isinstance(sequence, Listed):
         index = _known_index(sequence, position)
         return when_typed(_choose, position, *sequence.elements) if index is None else sequence.elements[index]
+    if isinstance(sequence, Boxed):
+        return op.unbox_any(when_typed(op.box_element, sequence.box, position))
     if sequence.shortcut:
         return sequence.shortcut(position)
     return when_typed(_unpadded, sequence.data, sequence.shapes, position)
@@ -75,6 +90,8 @@ def _unpadded(data: Value, shapes: Value, position: Value) -> Value:
 
 @converter("SequenceInsert", containers=True)
 def insert(sequence: Tensors, x: Value, position: Value | None = None) -> Tensors:
+    if isinstance(sequence, Boxed):
+        return Boxed(when_typed(op.box_inserted, sequence.box, x, *filter(None, [position])))
     if isinstance(sequence, Listed):
         index = _known_index(sequence, position, past_end=True) if position else len(sequence.elements)
         if index is not None:
@@ -101,6 +118,8 @@ def _inserted(data: Value, shapes: Value, x: Value, position: Value | None = Non
 @converter("SequenceErase", containers=True)
 def erase(sequence: Tensors, position: Value | None = None) -> Tensors:
     position = position or constant(-1, dtypes.INT64)
+    if isinstance(sequence, Boxed):
+        return Boxed(when_typed(op.box_erased, sequence.box, position), sequence.element)
     if isinstance(sequence, Listed) and (index := _known_index(sequence, position)) is not None:
         return Listed((*sequence.elements[:index], *sequence.elements[index + 1 :]))
     sequence = stacked(sequence)
@@ -165,6 +184,8 @@ def _all_chunks(axis: int, keep: bool, x: Value, lengths: Value) -> Sequence[Val
 
 @converter("ConcatFromSequence", containers=True)
 def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: bool = False) -> Value:
+    if isinstance(sequence, Boxed):
+        return op.unbox_any(when_typed(partial(op.box_joined, axis=axis, new_axis=new_axis), sequence.box))
     if isinstance(sequence, Stacked):
         return when_typed(partial(_concat_stacked, axis, new_axis), sequence.data, sequence.shapes)
     require(len(sequence.elements) > 0, "there is nothing to concatenate")
@@ -201,8 +222,9 @@ def map_sequence(first: Tensors, *others: Value | Tensors, body: Body) -> Sequen
         tensors = to_tensors(results, [position] * len(results))
         return [insert(sequence, x) for sequence, x in zip(sequences, tensors, strict=True)]
 
-    outputs: Sequence[Tensors] = [Listed(())] * len(body.graph.outputs)
-    if isinstance(first, Stacked):
+    nothing = boxed(Listed(())) if isinstance(first, Boxed) else Listed(())
+    outputs: Sequence[Tensors] = [nothing] * len(body.graph.outputs)
+    if not isinstance(first, Listed):
         return repeat(length(first), constant(True), outputs, lambda trip, going, *x: [going, *extended(trip, x)])
     for index in range(len(first.elements)):
         outputs = extended(op.scalar_of(index), outputs)
@@ -210,7 +232,7 @@ def map_sequence(first: Tensors, *others: Value | Tensors, body: Body) -> Sequen
 
 
 @converter("Optional", containers=True)
-def optional(content: Value | Tensors | None = None, *, type: str = "") -> Maybe:
+def optional(content: Value | Tensors | Map | None = None, *, type: str = "") -> Maybe:
     if content is None:
         return Maybe(constant(False), Listed(()) if type == "sequence_type" else constant([], dtypes.FLOAT32))
     return Maybe(constant(True), content)

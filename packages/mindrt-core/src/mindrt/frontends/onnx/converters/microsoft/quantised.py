@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal, Unpack
 
 from mindrt import operators as op
-from mindrt.errors import OperandError, UnsupportedError
+from mindrt.errors import OperandError
 from mindrt.frontends.onnx.converters import activations, recurrent, windows
 from mindrt.frontends.onnx.converters.microsoft.fused import embed_layer_norm, total
 from mindrt.frontends.onnx.converters.operands import as_scalar
@@ -16,7 +16,6 @@ from mindrt.frontends.onnx.converters.quantised import (
     integer_matmul,
     quantised_convolution,
     requantize,
-    spread,
     zero_or_default,
 )
 from mindrt.frontends.onnx.ranges import Natural, PositiveInt
@@ -58,38 +57,6 @@ def block_matmul(
         return total(op.dot(a, op.matrix_transpose(weights)), bias)
     product = op.rounded_block_matmul if accuracy_level == 4 else op.block_matmul
     return total(op.dot(a, packed, lambda rows, _: product(rows, packed, *parameters, bits=bits)), bias)
-
-
-@converter("GatherBlockQuantized", domain=MICROSOFT)
-def gather_blocks(
-    packed: Value,
-    indices: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    *,
-    bits: Literal[2, 4, 8] = 4,
-    block_size: PositiveInt = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Value:
-    """Rows of a table whose last axis is quantised in blocks. Only the chosen rows are unpacked.
-
-    Unlike Gather, it is defined to give zeros for an index that is out of range.
-    """
-    last = packed.rank - 1
-    if op.positive_axis(gather_axis, packed.rank) != 0 or not 0 < op.positive_axis(quantize_axis, packed.rank) == last:
-        raise UnsupportedError(f"{current().place}: mindrt only gathers rows of a table whose last axis is quantised.")
-    require(scales.rank == packed.rank, "the scales {} do not fit {}", scales.type, packed.type)
-    rows = op.scalar_of(packed.shape[0], indices.dtype)
-    exists = op.logical_and(op.less_equal(op.negative(rows), indices), op.less(indices, rows))
-    indices = op.where(exists, indices, 0)
-    chosen_scales = op.where(op.expand_dims(exists, *range(-last, 0)), op.take(scales, indices, axis=0), 0)
-    numbers = op.unpack_bits(op.take(packed, indices, axis=0), bits, packed.shape[-1] * (8 // bits))
-    scale = spread(chosen_scales, numbers, -1, block_size)
-    if zeros is None:
-        return op.dequantize(numbers, scale, constant(2 ** (bits - 1)))
-    zero = op.unpack_bits(op.take(zeros, indices, axis=0), bits, scales.shape[-1])
-    return op.dequantize(numbers, scale, spread(zero, numbers, -1, block_size))
 
 
 @converter("MatMulIntegerToFloat", domain=MICROSOFT)

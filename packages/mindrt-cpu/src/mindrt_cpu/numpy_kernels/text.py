@@ -1,0 +1,120 @@
+"""Kernels on strings. Each loop over elements is one of Python's built-in ones where it can be."""
+
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain, repeat
+
+import numpy as np
+
+from mindrt.backend import Array, DType, KernelError, dtypes
+from mindrt.backend import operators as op
+from mindrt_cpu.numpy_kernels.automaton import automaton_for
+from mindrt_cpu.numpy_kernels.table import kernel
+
+_START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+
+kernel(op.equal_strings)(np.equal)
+kernel(op.join_strings)(np.add)
+
+
+def _like(x: Array, elements: Iterable[object], dtype: DType = dtypes.STRING) -> Array:
+    return np.fromiter(elements, dtype, x.size).reshape(x.shape)
+
+
+@kernel(op.look_up)
+def look_up(x: Array, *, vocabulary: op.Vocabulary) -> Array:
+    if x.dtype == dtypes.STRING:
+        return _like(x, map(vocabulary.positions.get, x.ravel().tolist(), repeat(-1)), dtypes.INT64)
+    keys, positions = vocabulary.in_order
+    if not keys.size:
+        return np.full(x.shape, -1, np.int64)
+    places = keys.searchsorted(x)
+    nearest = keys.take(places, mode="clip")
+    return np.where((nearest == x) | ((nearest != nearest) & (x != x)), positions.take(places, mode="clip"), -1)
+
+
+@kernel(op.rank_strings)
+def rank_strings(x: Array) -> Array:
+    return np.unique(x, return_inverse=True)[1].astype(np.int64).reshape(x.shape)
+
+
+@kernel(op.change_case)
+def change_case(x: Array, *, upper: bool) -> Array:
+    return _like(x, map(_upper if upper else _lower, x.flat))
+
+
+def _upper(text: str) -> str:
+    changed = text.upper()
+    return changed if len(changed) == len(text) else "".join(it.upper() if len(it.upper()) == 1 else it for it in text)
+
+
+def _lower(text: str) -> str:
+    # The one capital that would become two characters.
+    return text.replace("\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "i").lower()
+
+
+@kernel(op.format_numbers)
+def format_numbers(x: Array) -> Array:
+    if x.dtype in dtypes.BITS:
+        return _like(x, map("{:d}".format, x.ravel().tolist()))
+    return _like(x, map(partial(_format_float, x.dtype == dtypes.FLOAT64), x.astype(np.float64).ravel().tolist()))
+
+
+def _format_float(exactly: bool, number: float) -> str:
+    if not math.isfinite(number):
+        return "NaN" if math.isnan(number) else str(number).upper()
+    short = f"{number:.8g}"
+    return repr(number) if exactly and float(short) != number else short
+
+
+@kernel(op.parse_numbers)
+def parse_numbers(x: Array, *, dtype: DType) -> Array:
+    parse: Callable[[str], float] = float if dtype == dtypes.FLOAT64 else _parse_integer
+    numbers = np.empty(x.size, dtype)
+    for index, text in enumerate(x.flat):
+        try:
+            numbers[index] = parse(text)
+        except (OverflowError, ValueError):
+            raise KernelError(f"{reprlib.repr(text)} is not a number that {dtype} can hold", bad_input=True) from None
+    return numbers.reshape(x.shape)
+
+
+def _parse_integer(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        return int(float(text))
+
+
+@kernel(op.match_pattern)
+def match_pattern(x: Array, *, pattern: str) -> Array:
+    return _like(x, map(automaton_for(pattern).matches, x.flat), dtypes.BOOL)
+
+
+def _filled_up(x: Array, rows: Sequence[Sequence[str]], fill: str) -> tuple[Array, Array]:
+    """A row for each element of `x`, along a new last axis, and the rows' own lengths."""
+    lengths = _like(x, map(len, rows), dtypes.INT64)
+    width = int(lengths.max(initial=0))
+    table = np.empty((*x.shape, width), dtypes.STRING)
+    table.fill(fill)
+    table[np.arange(width) < lengths[..., None]] = np.fromiter(chain.from_iterable(rows), dtypes.STRING)
+    return table, lengths
+
+
+@kernel(op.split_strings)
+def split_strings(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
+    if delimiter:
+        return _filled_up(x, [text.split(delimiter, most) if text else [] for text in x.flat], "")
+    return _filled_up(x, [text.strip().split(None, most) for text in x.flat], "")
+
+
+@kernel(op.tokenize)
+def tokenize(x: Array, *, pattern: str, separators: tuple[str, ...], least: int, fill: str, marked: bool) -> Array:
+    rows = list(map(automaton_for(pattern).find_all, x.flat, repeat(least))) if pattern else [[it] for it in x.flat]
+    for separator in map(automaton_for, separators):
+        rows = [[part for text in row for part in separator.split(text) if len(part) >= least] for row in rows]
+    if marked and any(rows):
+        rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
+    return _filled_up(x, rows, fill)[0]
