@@ -62,8 +62,11 @@ class NativeDevice(NumpyDevice):
 
     def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
         if recipe := NARROWED.get((node.operator, dtype)):
-            reason = recipe.unless(Site(Frame(node, self._packer, self.options)))
-            return Declined(reason) if reason else Narrowing.IN_KERNEL
+            if reason := recipe.unless(Site(Frame(node, self._packer, self.options))):
+                return Declined(reason)
+            # Converting an operand that changes, such as a live weight or a cache of keys, would take a pass over it.
+            is_converted = dtype in dtypes.HALVES and node.inputs[1].constant is not None
+            return Narrowing.OPERANDS if is_converted else Narrowing.IN_KERNEL
         if dtype == dtypes.INT8 and node.operator.factors:
             return Declined(f"{self.name} has no int8 kernel for {node.operator.name}")
         return super().narrowing(node, dtype)

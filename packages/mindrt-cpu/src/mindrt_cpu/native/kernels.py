@@ -45,7 +45,7 @@ class NativeKernel(TapeKernel):
                 site: (it.size, it.origins) for site, it in enumerate(steps) if isinstance(it, loops.CheckedIndex)
             }
             self.calls.append(compile_call(description, self._compiler, first)._replace(checks=checks))
-        self.note = "; ".join(dict.fromkeys(it.note for it, _ in described if hasattr(it, "note")))
+        self.note = "; ".join(dict.fromkeys(note for it, _ in described if (note := getattr(it, "note", ""))))
         self.workspaces = tuple(frame.workspaces)
         self.machinery = machinery(self._compiler)
 

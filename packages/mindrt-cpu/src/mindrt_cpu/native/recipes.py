@@ -4,9 +4,10 @@ from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import lines, scatter
-from mindrt_cpu.native.products import byte_blocks, few_bits, floats, integers, rotated, thin_attention
+from mindrt_cpu.native.products import byte_blocks, few_bits, floats, integers, paired, rotated, thin_attention
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import methods, rounded
+from mindrt_cpu.native.windows import paired as paired_windows
 
 RECIPES: dict[Operator, Recipe] = {
     op.matmul: floats.RECIPE,
@@ -26,8 +27,13 @@ NARROWED: dict[tuple[Operator, DType], Recipe] = {
     (op.matmul, dtypes.INT8): rotated.RECIPE,
     (op.convolution, dtypes.INT8): rounded.RECIPE,
     (op.block_matmul, dtypes.INT8): byte_blocks.RECIPE,
+    (op.matmul, dtypes.BFLOAT16): paired.RECIPE,
+    (op.attention, dtypes.BFLOAT16): thin_attention.PAIRED_RECIPE,
+    (op.banded_attention, dtypes.BFLOAT16): thin_attention.PAIRED_RECIPE,
+    (op.convolution, dtypes.BFLOAT16): paired_windows.RECIPE,
+    (op.transposed_convolution, dtypes.BFLOAT16): paired_windows.RECIPE,
 }
-"""Kernels that read and write float32, but compute in the dtype of `precision`. An objection keeps a node float32."""
+"""Kernels for float32 nodes that compute in the dtype of `precision`. An objection keeps a node float32."""
 
 
 def recipe_for(site: Site) -> Recipe:

@@ -32,9 +32,11 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.loops.steps import Epilogue
-from mindrt_cpu.native.products.panels import copy_rows, gather_panel
+from mindrt_cpu.native.products import pairs
+from mindrt_cpu.native.products.attention_factors import FloatFactors, PairedFactors
+from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.running_softmax import PartialSoftmaxes, RunningSoftmax
-from mindrt_cpu.native.products.tile import Rows, multiply_panel
+from mindrt_cpu.native.products.tile import Rows
 from mindrt_cpu.native.program import KernelCode, View
 from mindrt_cpu.native.segments import merged_segments, one_segment
 
@@ -88,6 +90,12 @@ class Attention:
     epilogue: Epilogue
     most_thin_queries: int
     """Up to so many queries for each head of keys would leave most lanes empty, and are left to `ThinAttention`."""
+    in_pairs: bool = False
+    """Whether both products round their factors to bfloat16."""
+
+    @property
+    def note(self) -> str:
+        return pairs.NOTE if self.in_pairs else ""
 
     def group(self, k: KernelCode) -> Value:
         return k.size(self.heads) // maximum(k.size(self.key_heads), 1)
@@ -98,6 +106,7 @@ class Attention:
     def emit(self, k: KernelCode) -> None:
         width = k.target.panel_width
         chunk, partials = self._split(k)
+        factors = (PairedFactors if self.in_pairs else FloatFactors)(_BLOCK_KEYS)
         queries = k.scratch(FLOAT32, _MOST_PANELS * width * self.size)
         states = k.scratch(FLOAT32, _MOST_PANELS * width * (self.value_size + 2))
         scores, masks = (k.scratch(FLOAT32, (_BLOCK_KEYS + 1) * width) for _ in range(2))
@@ -110,15 +119,15 @@ class Attention:
 
         with each_panel() as (lanes, panel, softmax):
             lanes.gather(panel, self.query, k.index(0), k.index(self.size))
+            factors.prepare_queries(panel, self.size)
             softmax.begin()
         # All the panels take a block of keys in turn, so it is fetched once.
         start, stop = partials.bounds
         all_keys = minimum(self.visible_keys(k, chunk.query(chunk.count - 1)), stop)
         with k.blocks(start, all_keys, _BLOCK_KEYS) as (first, most):
             k.checkpoint_every(_CHECKPOINT_KEYS, first, _BLOCK_KEYS)
-            keys = self._rows(k, self.key, self.size, chunk, first, most)
-            values = self._rows(k, self.value, self.value_size, chunk, first, most)
-            transposed_values = Rows(values.start, values.depth_stride, values.row_stride)
+            keys = factors.keys(k, chunk.rows(self.key, first), most, self.size)
+            values = factors.transposed_values(k, chunk.rows(self.value, first), most, self.value_size)
             with each_panel() as (lanes, panel, softmax):
                 count = clamp(self.visible_keys(k, lanes.query(lanes.count - 1)) - first, 0, most)
                 is_first = lanes.first.equals(chunk.first)
@@ -127,10 +136,11 @@ class Attention:
                 elif self.mask:
                     self._fetch_mask(k, self.mask, masks, lanes, first, most, is_first)
                 with k.when(self._has_weight(k, masks, count, softmax.peak)):
-                    multiply_panel(scores, keys, panel, count, self.size)
+                    factors.multiply(scores, keys, panel, (count, self.size), accumulate=0)
                     peak = self._finish_scores(k, scores, masks, lanes, first, count)
-                    softmax.add(scores, count, peak, meanwhile=self._prefetcher(k, chunk, lanes, first, all_keys))
-                    multiply_panel(softmax.sums, transposed_values, scores, self.value_size, count, accumulate=1)
+                    prefetch = self._prefetcher(k, chunk, lanes, first, all_keys)
+                    softmax.add(scores, count, peak, keep=factors.keep_weights, meanwhile=prefetch)
+                    factors.multiply(softmax.sums, values, scores, (self.value_size, count), accumulate=1)
         with each_panel() as (lanes, _, softmax):
             partials.exchange(softmax)
             # Without any key the formula's sum is empty, and so zero.
@@ -199,13 +209,6 @@ class Attention:
         if self.mask.element == BOOL:
             return select(mask.to(BOOL), scores * self.scale, -math.inf)
         return multiply_add(scores, self.scale, mask)
-
-    @staticmethod
-    def _rows(k: KernelCode, view: View, size: int, lanes: _Lanes, first: Value, count: Value) -> Rows:
-        """A dense copy of a block. Where they lie, the rows of one head tend to share a few sets of the cache."""
-        rows = Rows(view.at(k, lanes.batch, lanes.key_head, first), *map(k.stride, view.strides[2:]))
-        pitch = size + -size % k.target.lanes
-        return copy_rows(k.scratch(FLOAT32, _BLOCK_KEYS * pitch), pitch, rows, count, size)
 
     def _fetch_mask(
         self, k: KernelCode, mask: View, panel: Pointer, lanes: _Lanes, first: Value, count: Value, is_first: Value
@@ -310,6 +313,10 @@ class _Lanes:
 
     def head(self, lane: Value) -> Value:
         return self.key_head * self.group + (self.first + lane) % self.group
+
+    def rows(self, view: View, first: Value) -> Rows:
+        """The keys or the values of the lanes' head, from number `first` on."""
+        return Rows(view.at(self.k, self.batch, self.key_head, first), *map(self.k.stride, view.strides[2:]))
 
     def gather(self, panel: Pointer, view: View, start: Value, length: Value) -> None:
         """Fill a panel with each lane's row of `view`, from element `start` on."""

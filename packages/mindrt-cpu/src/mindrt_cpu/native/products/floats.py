@@ -6,11 +6,7 @@ from dataclasses import dataclass, replace
 
 from mindrt.backend import dims, dtypes
 from mindrt_cpu.native.codegen import Index, Pointer, Value, minimum
-from mindrt_cpu.native.products.blocks import (
-    BLOCK_DEPTH,
-    Block,
-    Panels,
-)
+from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.product import (
     STAGED_PITCH,
@@ -26,6 +22,10 @@ from mindrt_cpu.native.products.rowwise import multiply_row
 from mindrt_cpu.native.program import Description, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
 
+MOST_THIN_ROWS = 2
+"""Up to so many, a matrix that is not constant is read where it lies."""
+MOST_SLIM_COLUMNS = 2
+_LEAST_SLIM_DEPTH = 32
 _COPIED_COLUMNS = 64
 _ROWS_AHEAD = 12
 
@@ -112,18 +112,19 @@ def _turned(site: Site) -> ThinProduct:
     order = (*range(len(batch)), len(batch) + 1, len(batch))
     depth = left.shape[-1]
     new_left, new_right = (replace(it.view, strides=tuple(it.strides[axis] for axis in order)) for it in (right, left))
-    return ThinProduct((*batch, columns, rows), depth, FloatRows(new_left), Strided(new_right), site.epilogue(order), 2)
+    shape = (*batch, columns, rows)
+    return ThinProduct(shape, depth, FloatRows(new_left), Strided(new_right), site.epilogue(order), MOST_SLIM_COLUMNS)
 
 
 def _describe(site: Site) -> list[Description]:
     left = site.operands[0]
     right = site.operands[1].without_repeats()
     depth = left.shape[-1]
-    is_slim = dims.at_most(site.shape[-1], 2) and dims.typical(depth) >= 32 and left.strides[-1] == 1
-    if is_slim and has_whole_rows(right.dtype, right.strides[-2], depth):
+    is_slim = dims.at_most(site.shape[-1], MOST_SLIM_COLUMNS) and dims.typical(depth) >= _LEAST_SLIM_DEPTH
+    if is_slim and left.strides[-1] == 1 and has_whole_rows(right.dtype, right.strides[-2], depth):
         return [_turned(site)]
     if not right.is_constant:
-        return thin_or_tiled(site, Strided(right.view), most_thin_rows=2 if 1 in right.strides[-2:] else 0)
+        return thin_or_tiled(site, Strided(right.view), most_thin_rows=MOST_THIN_ROWS if 1 in right.strides[-2:] else 0)
     return [Product(site.shape, depth, FloatRows(left.view), Packed(right.packed()), site.epilogue())]
 
 

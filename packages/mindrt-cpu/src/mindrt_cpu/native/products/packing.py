@@ -55,11 +55,7 @@ class Packer:
         return cast("T", made[key] if key in made else made.setdefault(key, make()))
 
     def view(self, matrices: Array) -> View:
-        """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
-        distinct = matrices[tuple(slice(None) if stride else slice(1) for stride in matrices.strides[:-2])]
-        held = self.pack(distinct)
-        axes = zip(distinct.shape[:-2], held.array.strides, strict=False)
-        return View(held, 0, tuple(stride // held.array.itemsize if size > 1 else 0 for size, stride in axes))
+        return batch_view(matrices, self.pack)
 
     def pack(self, matrices: Array) -> Held:
         """Matrices `[..., depth, columns]` as panels `[..., panel, depth, width]`, padded with zeros.
@@ -106,6 +102,14 @@ class Packer:
         except TapeFault:
             return None
         return held
+
+
+def batch_view(matrices: Array, pack: Callable[[Array], Held]) -> View:
+    """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
+    distinct = matrices[tuple(slice(None) if stride else slice(1) for stride in matrices.strides[:-2])]
+    held = pack(distinct)
+    axes = zip(distinct.shape[:-2], held.array.strides, strict=False)
+    return View(held, 0, tuple(stride // held.array.itemsize if size > 1 else 0 for size, stride in axes))
 
 
 def view_of(matrices: Array) -> View:

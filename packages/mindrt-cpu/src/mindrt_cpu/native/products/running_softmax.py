@@ -87,8 +87,19 @@ class RunningSoftmax:
         self._peak.store(zeros.like(-math.inf))
         self._update(lambda _: zeros)
 
-    def add(self, scores: Pointer, count: Value, block_peak: Value, meanwhile: Callable[[Value], None]) -> None:
-        """Turn `count` scores into weights, and rescale what earlier blocks summed."""
+    def add(
+        self,
+        scores: Pointer,
+        count: Value,
+        block_peak: Value,
+        *,
+        keep: Callable[[Pointer, Value, Value], None],
+        meanwhile: Callable[[Value], None],
+    ) -> None:
+        """Turn `count` scores into weights, and rescale what earlier blocks summed.
+
+        `keep(scores, key, weights)` stores the weights of two keys in the place of their scores, or before it.
+        """
         k = self._k
         width = self.lanes
         earlier = self.peak
@@ -105,7 +116,7 @@ class RunningSoftmax:
         with k.loop(0, count, 2) as key:
             meanwhile(key >> 1)
             weights = exp_of_negative((scores + key * width).load(2 * width) - shifts)
-            (scores + key * width).store(weights)
+            keep(scores, key, weights)
             totals += weights
         total = totals.shuffle(range(width)) + totals.shuffle(range(width, 2 * width))
         self._total.store(self._total.load(width) + total)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from mindrt.backend import Dim, dims
+from mindrt.backend import Dim, dims, dtypes
 from mindrt_cpu.native.codegen import (
     FLOAT32,
     INT32,
@@ -21,6 +21,7 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.products.attention import LARGEST_HEAD, Attention, Band
+from mindrt_cpu.native.products.pairs import why_no_pairs
 from mindrt_cpu.native.products.panels import copy_rows
 from mindrt_cpu.native.products.product import not_float32
 from mindrt_cpu.native.products.rowwise import multiply_row
@@ -138,12 +139,22 @@ def _update(numbers: Pointer, count: Index, change: Callable[[Value], Value]) ->
         (numbers + first).store(change((numbers + first).load(k.target.lanes)))
 
 
+def _sharing_queries(site: Site) -> Dim:
+    """How many queries there are for each head of keys."""
+    query, key, *_ = site.operands
+    return query.shape[2] * (query.shape[1] // key.shape[1])
+
+
+def _most_thin_queries(site: Site) -> int:
+    return site.target.panel_width // 2 if all(1 in it.strides[2:] for it in site.operands[1:3]) else 0
+
+
 def _describe(site: Site) -> list[Description]:
     query, key, value, *masks = site.operands
     batch, heads, queries, size = query.shape
     keys = key.shape[2]
     views = [it.broadcast_to((batch, heads, queries, keys)).view for it in masks]
-    most_thin = site.target.panel_width // 2 if 1 in key.strides[2:] and 1 in value.strides[2:] else 0
+    most_thin = _most_thin_queries(site)
     attention = Attention(
         batch=batch,
         heads=heads,
@@ -162,8 +173,9 @@ def _describe(site: Site) -> list[Description]:
         zero_masked_rows=bool(site.attributes["zero_masked_rows"]),
         epilogue=site.epilogue(),
         most_thin_queries=most_thin,
+        in_pairs=site.compute_dtype == dtypes.BFLOAT16,
     )
-    sharing = queries * (heads // key.shape[1])
+    sharing = _sharing_queries(site)
     if not most_thin or dims.at_most(most_thin + 1, sharing):
         return [attention]
     return [ThinAttention(attention)] if dims.at_most(sharing, most_thin) else [ThinAttention(attention), attention]
@@ -176,4 +188,13 @@ def _objection(site: Site) -> str | None:
     return not_float32(site)
 
 
+def _objection_to_pairs(site: Site) -> str | None:
+    if reason := why_no_pairs(site.packer.compiler) or _objection(site):
+        return reason
+    if dims.at_most(_sharing_queries(site), _most_thin_queries(site)):
+        return "so few queries gain nothing from bfloat16"
+    return None
+
+
 RECIPE = Recipe(_describe, _objection)
+PAIRED_RECIPE = Recipe(_describe, _objection_to_pairs)

@@ -34,6 +34,8 @@ _TRANSFORM_COST = 5
 """Of a channel or a filter at one point of one tile."""
 _FIRST_GAIN = 1.25
 """How many times cheaper Winograd's method must be than the direct one, since it costs accuracy."""
+GAIN_OVER_PAIRS = 1.8
+"""The same against the direct method in bfloat16, which on Zen 5 is so many times as fast as in float32."""
 _FURTHER_GAIN = 1.05
 """The same for a tile of more points, against one of fewer."""
 _ROWS_PER_SHALLOW_DEPTH = 2
@@ -41,7 +43,7 @@ _ROWS_PER_SHALLOW_DEPTH = 2
 
 
 def choose_tilings(
-    weights: tuple[int, ...], batch: Dim, counts: Shape, dilations: Sequence[int]
+    weights: tuple[int, ...], batch: Dim, counts: Shape, dilations: Sequence[int], gain: float = _FIRST_GAIN
 ) -> tuple[Tiling, ...] | None:
     """For `weights` of that shape and `counts` results along each axis. None means that the direct method is faster."""
     filters, channels, *window = weights
@@ -59,7 +61,7 @@ def choose_tilings(
     for points, tilings in sorted(_candidates(window), key=lambda candidate: candidate[0]):
         tiles = (-(-side // (it.results * gap)) * gap for side, it, gap in zip(sides, tilings, dilations, strict=True))
         estimate = cost(images * math.prod(tiles), points, _TRANSFORM_COST * (channels + filters))
-        if estimate * (_FURTHER_GAIN if best else _FIRST_GAIN) < least:
+        if estimate * (_FURTHER_GAIN if best else gain) < least:
             best = tilings
             least = estimate
     return best

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mindrt.backend import Dim
-from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, ceil_divide, minimum
+from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, Pointer, Type, Value, ceil_divide, minimum
+from mindrt_cpu.native.products import pairs
 from mindrt_cpu.native.products.blocks import (
     BLOCK_DEPTH,
     BLOCK_ROWS,
@@ -20,7 +21,7 @@ from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
 from mindrt_cpu.native.products.tile import Rows, depths_per_step
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
 from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, list_positions, product
-from mindrt_cpu.native.windows.patches import copy_patches, runs
+from mindrt_cpu.native.windows.patches import copy_patches, depths_in_a_word, runs
 from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow
 
 _PANELS_FOR_A_COPY = 8
@@ -44,13 +45,16 @@ class DirectConvolution:
     """In one group."""
     weights: Held | View
     """A packed matrix [*window * channels, filters] for each group, or a view [groups, filters, channels, *window]."""
+    factors: Type
+    """What the tile multiplies: float32, int16 or bfloat16."""
     patches: Patches
     shallow: bool
     outlet: Outlet
 
     @property
     def note(self) -> str:
-        return "direct, in registers" if self.shallow else "direct"
+        method = "direct, in registers" if self.shallow else "direct"
+        return f"{method}, {pairs.NOTE}" if self.factors == BFLOAT16 else method
 
     def emit(self, k: KernelCode) -> None:
         image = self.image
@@ -60,17 +64,21 @@ class DirectConvolution:
         counts = [span.count for span in spans]
         window = [span.window for span in spans]
         depth = product(channels, window)
-        paired = depths_per_step(image.view.element)
+        paired = depths_in_a_word(self.factors)
         steps = ceil_divide(depth, paired)
         chunk, segment = self._split(k, product(batch, counts), filters, steps)
         (group,) = chunk.batch
         source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
         right: Panels
+        most_steps = BLOCK_DEPTH
         if isinstance(self.weights, Held):
-            matrix_size = ceil_divide(filters, width) * width * steps * paired
+            matrix_size = ceil_divide(filters, width) * width * steps * depths_per_step(self.weights.element)
             right = PackedPanels(k.memory(self.weights) + group * matrix_size, steps)
         else:
             right = _CopiedFilters(k, self.weights, group, channels, window)
+            if self.factors == BFLOAT16:
+                right = pairs.PairedPanels(k, right, depth)
+                most_steps = pairs.COPIED_STEPS
 
         with k.blocks(chunk.first_row, chunk.first_row + chunk.rows, BLOCK_ROWS) as (first_row, rows):
             block = replace(chunk, first_row=first_row, rows=rows)
@@ -78,15 +86,19 @@ class DirectConvolution:
 
             def left(start: Value, length: Value) -> Rows:
                 if self.patches is Patches.IN_PLACE:
-                    return Rows(source + start, spans[-1].step).after(first_row)
+                    return Rows(source.cast(FLOAT32) + start, spans[-1].step / paired).after(first_row)
                 depths = start * paired, minimum(length * paired, depth - start * paired)
-                return copy_patches(k, image, source, pixels, depths, joined=self.patches is Patches.JOINED)
+                joined = self.patches is Patches.JOINED
+                return copy_patches(k, image, source, pixels, depths, joined=joined, copied=self.factors)
 
             if segment is None:
-                multiply_shallow(k, block, steps, left(k.index(0), steps), right, self.outlet, pixels, group * filters)
+                whole = left(k.index(0), steps)
+                multiply_shallow(
+                    k, block, steps, whole, right, outlet=self.outlet, pixels=pixels, channel=group * filters
+                )
             else:
                 results = segment.results(_Results(k, self.outlet, pixels, first_row, group * filters))
-                multiply_block(k, block, segment.steps, segment.left(left), segment.right(right), results)
+                multiply_block(k, block, segment.steps, segment.left(left), segment.right(right), results, most_steps)
 
     def _split(self, k: KernelCode, rows: Value, columns: Value, steps: Value) -> tuple[Block, DepthSegment | None]:
         """A shallow product has no segments."""

@@ -8,17 +8,19 @@ from typing import cast
 
 import numpy as np
 
-from mindrt.backend import Array, dims, dtypes
+from mindrt.backend import Array, Dim, dims, dtypes
 from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
-from mindrt_cpu.native.codegen import FLOAT32
+from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, INT16, Type
 from mindrt_cpu.native.products.packing import allocate_weights
+from mindrt_cpu.native.products.pairs import pack_pairs
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import byte_methods, sliding
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
 from mindrt_cpu.native.windows.direct import DirectConvolution, Patches
+from mindrt_cpu.native.windows.patches import depths_in_a_word
 from mindrt_cpu.native.windows.problem import Problem, passed_view, problems_of, setting, window_of
 from mindrt_cpu.native.windows.sliding import Combine, Lanes, Sliding, Sweep
 from mindrt_cpu.native.windows.winograd import WinogradConvolution, transform_filters
@@ -29,8 +31,13 @@ OPERATORS = (op.convolution, op.transposed_convolution, op.integer_convolution, 
 _LARGEST_STEP = 1 << 24
 """Of a stride or a dilation. Products of these with sizes then stay far from overflowing."""
 _MOST_PHASES = 512
-_FEW_CHANNELS, _FEW_FILTERS, _SMALL_GROUP, _NARROW_STEM = 4, 4, 16, 32
-"""Up to these, a matrix product would spend more on copying windows and on empty lanes than on its sums."""
+# Up to these, a matrix product would spend more on copying windows and on empty lanes than on its sums.
+_FEW_CHANNELS = 4
+FEW_FILTERS = 4
+_SMALL_GROUP = 16
+"""Channels, and filters."""
+_NARROW_STEM = 32
+"""Filters on a few channels."""
 
 
 def _describe(site: Site) -> list[Description]:
@@ -40,12 +47,14 @@ def _describe(site: Site) -> list[Description]:
 def _method(problem: Problem) -> list[Description]:
     if problem.source.zero and (described := byte_methods.describe(problem)):
         return described
-    return [_sliding(problem) or _winograd(problem) or _direct(problem)]
+    return [_sliding(problem) or _winograd(problem) or direct(problem, INT16 if problem.source.zero else FLOAT32)]
 
 
 def _objection(site: Site) -> str | None:
-    (source, *others), window = site.operands, window_of(site)
-    strides, dilations = setting(site, "strides"), setting(site, "dilations")
+    source, *others = site.operands
+    window = window_of(site)
+    strides = setting(site, "strides")
+    dilations = setting(site, "dilations")
     if site.operator is op.integer_convolution:
         if not (others[0].is_constant and others[2].is_constant):
             return "the integer weights are not constant"
@@ -64,7 +73,8 @@ RECIPE = Recipe(_describe, _objection)
 
 
 def _sliding(problem: Problem) -> Sliding | None:
-    last, combine = problem.source.axes[-1], _POOLS.get(problem.site.operator, Combine.WEIGHTED_SUM)
+    last = problem.source.axes[-1]
+    combine = _POOLS.get(problem.site.operator, Combine.WEIGHTED_SUM)
     window, stride, dilation = cast("tuple[int, int, int]", (last.window, last.stride, last.dilation))
     lanes = _lanes(problem)
     if lanes is None or 0 in problem.window or not sliding.fits_table(problem.window, stride, dilation):
@@ -78,7 +88,8 @@ def _sliding(problem: Problem) -> Sliding | None:
         return None
     # The sums and one line's weights share 16 registers.
     pixels = 4 if lanes.count > problem.site.target.lanes else 7 if window == 7 else 8
-    sweep, filters = Sweep(window, stride, dilation, pixels), Passed(problem.filters * problem.groups)
+    sweep = Sweep(window, stride, dilation, pixels)
+    filters = Passed(problem.filters * problem.groups)
     return Sliding(problem.image(), filters, sweep, lanes, combine, weights, problem.outlet().epilogue)
 
 
@@ -89,7 +100,9 @@ def _sums_fit_float32(weights: Array) -> bool:
 
 def _lanes(problem: Problem) -> Lanes | None:
     """None where the groups are better served by a matrix product."""
-    source, weights, vector = problem.source, problem.weights, problem.site.target.lanes
+    source = problem.source
+    weights = problem.weights
+    vector = problem.site.target.lanes
     # Two vectors use all of each cache line at once, if the registers allow.
     widths = [2 * vector, vector] if dims.at_most(source.axes[-1].window, 3) else [vector]
     if weights is None and source.view.element.itemsize == 1:
@@ -104,17 +117,21 @@ def _lanes(problem: Problem) -> Lanes | None:
     groups, filters, channels, *window = weights.shape
     if not 0 < groups * channels <= sliding.MOST_SHARED_CHANNELS:
         return None
-    if filters <= _FEW_FILTERS and channels % vector == 0:
+    if filters <= FEW_FILTERS and channels % vector == 0:
         return Lanes(vector, channels, filters, summed=True)
-    if groups == 1:
-        is_small = channels <= _FEW_CHANNELS and filters <= (_NARROW_STEM if math.prod(window) > 1 else _FEW_FILTERS)
-    else:
-        is_small = max(channels, filters) <= _SMALL_GROUP
+    if groups != 1:
         # A vector that spans groups gathers their inputs, which two vectors would do too slowly.
         widths = [it for it in widths if filters % it == 0 or (it % filters == 0 and (it == vector or channels == 1))]
-    if is_small and (widths or filters <= _FEW_FILTERS):
+    if is_small(groups, filters, channels, math.prod(window)) and (widths or filters <= FEW_FILTERS):
         return Lanes(max(widths, default=1), channels, filters)
     return None
+
+
+def is_small(groups: int, filters: Dim, channels: Dim, taps: Dim) -> bool:
+    """Whether groups with so many filters and channels are too small for a matrix product."""
+    if groups != 1:
+        return dims.at_most(channels, _SMALL_GROUP) and dims.at_most(filters, _SMALL_GROUP)
+    return dims.at_most(channels, _FEW_CHANNELS) and dims.at_most(filters, FEW_FILTERS if taps == 1 else _NARROW_STEM)
 
 
 def _by_tap(weights: Array, lanes: Lanes) -> View:
@@ -139,7 +156,9 @@ def _live_by_tap(problem: Problem, weights: View) -> View | None:
 
 
 def _winograd(problem: Problem) -> WinogradConvolution | None:
-    source, weights, site = problem.source, problem.weights, problem.site
+    source = problem.source
+    weights = problem.weights
+    site = problem.site
     is_plain = problem.groups == 1 and source.has_adjacent_channels and all(axis.stride == 1 for axis in source.axes)
     if not (is_plain and isinstance(weights, np.ndarray) and site.options.device_options.get("winograd", True)):
         return None
@@ -151,27 +170,43 @@ def _winograd(problem: Problem) -> WinogradConvolution | None:
     return WinogradConvolution(problem.image(), Passed(problem.filters), tilings, held, problem.outlet())
 
 
-def _direct(problem: Problem) -> DirectConvolution:
-    source, weights, outlet = problem.source, problem.weights, problem.outlet()
+def direct(problem: Problem, factors: Type) -> DirectConvolution:
+    source = problem.source
+    weights = problem.weights
+    outlet = problem.outlet()
     assert weights is not None
     depth = source.channels * dims.product(problem.window)
-    shallow = not source.zero and outlet.has_adjacent_channels and is_shallow(depth, source.batch, problem.counts)
+    steps = dims.ceil_divide(depth, depths_in_a_word(factors))
+    shallow = not source.zero and outlet.has_adjacent_channels and is_shallow(steps, source.batch, problem.counts)
     matrices: Held | View
     if isinstance(weights, View):
-        matrices, shallow = passed_view(weights), False
+        matrices = passed_view(weights)
+        shallow = False
     else:
         by_tap = np.moveaxis(weights, (1, 2), (-1, -2))
-        matrices = problem.site.packer.pack(by_tap.reshape(len(by_tap), weights[0, 0].size, by_tap.shape[-1]))
-    groups, filters = Passed(problem.groups), Passed(problem.filters)
-    return DirectConvolution(problem.image(), groups, filters, matrices, _patches(problem), shallow, outlet)
+        by_depth = by_tap.reshape(len(by_tap), weights[0, 0].size, by_tap.shape[-1])
+        packer = problem.site.packer
+        matrices = pack_pairs(by_depth, packer) if factors == BFLOAT16 else packer.pack(by_depth)
+    return DirectConvolution(
+        image=problem.image(),
+        groups=Passed(problem.groups),
+        filters=Passed(problem.filters),
+        weights=matrices,
+        factors=factors,
+        patches=_patches(problem, factors),
+        shallow=shallow,
+        outlet=outlet,
+    )
 
 
-def _patches(problem: Problem) -> Patches:
-    source, (*steps, _) = problem.source, problem.source.view.strides
+def _patches(problem: Problem, factors: Type) -> Patches:
+    source = problem.source
+    *steps, _ = source.view.strides
     if not source.has_adjacent_channels:
         return Patches.TAP_BY_TAP
     rows = Strided.dense((source.batch, *(axis.size for axis in source.axes))).strides
     is_pointwise = all((it.window, it.stride, it.before, it.count) == (1, 1, 0, it.size) for it in source.axes)
-    if is_pointwise and steps == [steps[-1] * it for it in rows] and source.view.element == FLOAT32:
+    is_in_words = all(size % depths_in_a_word(factors) == 0 for size in (source.channels, steps[-1]))
+    if is_pointwise and steps == [steps[-1] * it for it in rows] and source.view.element == factors and is_in_words:
         return Patches.IN_PLACE
     return Patches.JOINED if source.axes[-1].dilation == 1 and steps[-1] == source.channels else Patches.TAP_BY_TAP

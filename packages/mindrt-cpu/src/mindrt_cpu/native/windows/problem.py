@@ -44,7 +44,8 @@ class Problem:
 
     def image(self) -> Image:
         """The source with every size `Passed`, so that the layers of a network share a handful of compiled kernels."""
-        source, (*steps, channel_step) = self.source, self.source.view.strides
+        source = self.source
+        *steps, channel_step = source.view.strides
         view = View(source.view.memory, Passed(source.view.offset), (*map(Passed, steps), _unless_one(channel_step)))
         axes = tuple(Axis(*map(Passed, vars(axis).values())) for axis in source.axes)
         return Image(view, Passed(source.batch), Passed(source.channels), axes, source.zero)
@@ -73,7 +74,9 @@ def window_of(site: Site) -> Shape:
 
 
 def problems_of(site: Site) -> list[Problem]:
-    source, rank, is_pool = site.operands[0], len(site.shape), len(site.operands) == 1
+    source = site.operands[0]
+    rank = len(site.shape)
+    is_pool = len(site.operands) == 1
     groups = cast("int", site.attributes.get("groups", 1))
     settings = (setting(site, name) for name in ("strides", "dilations", "before"))
     axes = tuple(map(Axis, source.shape[2:], site.shape[2:], window_of(site), *settings))
@@ -91,7 +94,8 @@ def problems_of(site: Site) -> list[Problem]:
 
 def _steps(site: Site) -> Shape:
     """The input's strides, with the channels' last. An axis of size 1 may have any, and gets that of a dense image."""
-    source, steps = site.operands[0], list[Dim]()
+    source = site.operands[0]
+    steps: list[Dim] = []
     dense: Dim = 1
     for axis in reversed(Layout.channels_last(len(source.shape)).axes(len(source.shape))):
         steps.append(dense if source.shape[axis] == 1 else source.strides[axis])
@@ -114,14 +118,17 @@ def _weights(site: Site, groups: int) -> Array | View:
 
 def _phase(whole: Problem, number: int, residue: int) -> Problem:
     """The part of a transposed convolution that has the taps with `tap * dilation % stride == residue` on one axis."""
-    axes, weights = whole.source.axes, whole.weights
+    axes = whole.source.axes
+    weights = whole.weights
     axis = axes[number]
     window, stride, dilation = cast("tuple[int, int, int]", (axis.window, axis.stride, axis.dilation))
     # The last tap meets the first input.
     taps = [tap for tap in reversed(range(window)) if tap * dilation % stride == residue]
-    last, gap = max(taps, default=0), stride // math.gcd(stride, dilation)
+    last = max(taps, default=0)
+    gap = stride // math.gcd(stride, dilation)
     first = (residue - axis.before) % stride
-    count, before = dims.ceil_divide(axis.count - first, stride), (last * dilation - first - axis.before) // stride
+    count = dims.ceil_divide(axis.count - first, stride)
+    before = (last * dilation - first - axis.before) // stride
     part = Axis(axis.size, count, len(taps), 1, gap * dilation // stride, before)
     if isinstance(weights, View):
         step = weights.strides[3 + number]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Pointer, Value, ceil_divide, clamp, maximum, minimum
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Pointer, Value, ceil_divide, clamp, joined, maximum, minimum
 from mindrt_cpu.native.products.blocks import Block, Panels
 from mindrt_cpu.native.products.tile import Rows, Tile
 from mindrt_cpu.native.program import KernelCode
@@ -18,20 +18,23 @@ DEEPEST = 256
 _MOST_WEIGHTS = 48_000
 """In a chunk. Every tile of rows reads them all, so they must stay in the level-2 cache."""
 _LEAST_WORK = 100_000
+"""Multiply-adds that are worth handing to another thread."""
 _CHUNKS_PER_THREAD = 8
 _TILES_AHEAD = 2
 
 
 def split_shallow(k: KernelCode, matrices: Value, rows: Value, columns: Value, depth: Value) -> Block:
     """This chunk's block, of any height. Neighbouring chunks have the same rows."""
-    tile_rows, width = k.target.tile_rows, k.target.panel_width
+    tile_rows = k.target.tile_rows
+    width = k.target.panel_width
     panels = ceil_divide(columns, width)
     breadth = ceil_divide(panels, ceil_divide(columns * maximum(depth, 1), _MOST_WEIGHTS)) * width
     least = ceil_divide(k.index(_LEAST_WORK), breadth * maximum(depth, 16))
     height = clamp(ceil_divide(rows, k.threads * _CHUNKS_PER_THREAD), least, least * 16)
     height = ceil_divide(height, tile_rows) * tile_rows
     row_block, matrix, column_block = k.split(ceil_divide(rows, height), matrices, ceil_divide(columns, breadth))
-    row, column = row_block * height, column_block * breadth
+    row = row_block * height
+    column = column_block * breadth
     return Block([matrix], row, minimum(rows - row, height), column, minimum(columns - column, breadth))
 
 
@@ -41,16 +44,19 @@ def multiply_shallow(
     depth: Value,
     left: Rows,
     right: Panels,
+    *,
     outlet: Outlet,
     pixels: Records,
     channel: Value,
 ) -> None:
     """`pixels` has the position of each of the block's rows, and column 0 is that `channel`."""
-    tile_rows, width = k.target.tile_rows, k.target.panel_width
+    tile_rows = k.target.tile_rows
+    width = k.target.panel_width
     with k.loop(0, block.rows, tile_rows) as first:
         # The last tile repeats its last row, and writes the same results again.
         rows = [minimum(first + row, block.rows - 1) for row in range(tile_rows)]
-        starts, places = [left.after(row).start.pinned() for row in rows], [pixels[row] for row in rows]
+        starts = [left.after(row).start.pinned() for row in rows]
+        places = [pixels[row] for row in rows]
         with k.loop(0, depth * tile_rows, CACHE_LINE // FLOAT32.itemsize) as offset:
             (left.after(first + _TILES_AHEAD * tile_rows).start + offset).prefetch()
         with k.blocks(block.first_column, block.first_column + block.columns, width) as (column, count):
@@ -59,23 +65,18 @@ def multiply_shallow(
             tile = _multiply(k, starts, right.panel(column, count, k.index(0), depth), depth)
             with k.when(count.equals(width), likely=True):
                 for pixel, sums in zip(places, tile.sums, strict=True):
-                    outlet.epilogue.finish(k, (*pixel, channel + column), _joined(sums), None)
+                    # An activation is a long chain of steps. In one long vector, those of its parts overlap.
+                    outlet.epilogue.finish(k, (*pixel, channel + column), joined(sums), None)
             with k.otherwise():
                 tile.store(stored := k.stack(FLOAT32, tile_rows * width))
                 with k.loop(0, minimum(block.rows - first, tile_rows)) as row:
                     outlet.deliver(k, pixels[first + row], channel + column, stored + row * width, count)
 
 
-def _joined(vectors: Sequence[Value]) -> Value:
-    """One long vector. An activation is a long chain of steps, and those of its parts then overlap."""
-    if len(vectors) == 1:
-        return vectors[0]
-    first, second = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
-    return first.shuffle(range(2 * first.type.lanes), second)
-
-
 def _multiply(k: KernelCode, rows: Sequence[Pointer], panel: Pointer, depth: Value) -> Tile:
-    tile, width, pairs = Tile(k, len(rows)), k.target.panel_width, depth & -2
+    tile = Tile(k, len(rows))
+    width = k.target.panel_width
+    pairs = depth & -2
     with k.loop(0, pairs, 2) as i:
         for step in (i, i + 1):
             tile.step([row + step for row in rows], panel + step * width)
