@@ -84,7 +84,7 @@ def add_row(table: Table, name: str, turns: dict[str, list[Turn]], peak: float, 
     operations = median(count for turn in own_turns for count in turn.operations)
     floor = 1e3 * max(operations / peak, workload.weight_bytes / bandwidth)
     error = max(zoo.error(ours.answer, theirs.answer) for ours, theirs in zip(own_turns, reference, strict=True))
-    if error > zoo.MODELS[workload.peers_model].tolerance:
+    if error > (workload.tolerance or zoo.MODELS[workload.peers_model].tolerance):
         table.faults.append(f"{name} differs from its peer by {error:.2g}.")
     share = f"{floor / own:.0%}" if floor else None
     table.rows.append([name, own, *peers, *(peer / own for peer in peers), target_of(workload), share, error])

@@ -33,6 +33,8 @@ class Workload:
     narrow: Narrow | None = None
     target_without_dots: float | None = None
     """The target on a processor that has no dot product of bytes, if that is another."""
+    tolerance: float | None = None
+    """What the error may be, if not that of the peers' model."""
 
     @property
     def peers_model(self) -> str:
@@ -42,6 +44,11 @@ class Workload:
 def in_bytes(model: str, script: Script, requests: int, targets: tuple[float, float], **how: str) -> Workload:
     """The targets are with a dot product of bytes, and with AVX2 alone."""
     return Workload(model, script, requests, targets[0], narrow=Narrow(**how), target_without_dots=targets[1])
+
+
+def in_bfloat16(model: str, script: Script, requests: int) -> Workload:
+    """OpenVINO computes in bfloat16 by itself, where the processor has that."""
+    return Workload(model, script, requests, 1.1, narrow=Narrow("bfloat16"), tolerance=0.05)
 
 
 @dataclass(frozen=True)
@@ -127,6 +134,7 @@ WORKLOADS = {
     "minilm-stream": Workload("minilm", varying(range(4, 129)), 40, 1.2, *MINILM),
     "minilm-bytes-1x128": in_bytes("minilm", fixed(1, 128), 40, (1.8, 1.2), **AGAINST_PUBLISHED),
     "minilm-bytes-32x128": in_bytes("minilm", fixed(32, 128), 2, (1.8, 1.2), **AGAINST_PUBLISHED),
+    "minilm-bf16": in_bfloat16("minilm", fixed(32, 128), 3),
     "minilm-int8": in_bytes("minilm-int8", fixed(1, 128), 40, (1.7, 1.1)),
     "resnet50": Workload("resnet50", fixed(1), 8, 1.1, per_element("pixel_values", 8.18e9 / IMAGE), 4 * 25.5e6),
     "resnet50-int8": in_bytes("resnet50-int8", fixed(1), 30, (1.15, 1.0)),
@@ -135,6 +143,7 @@ WORKLOADS = {
     "yolov8n": Workload("yolov8n", fixed(1, 320, 320), 30, 1.0),
     "text-recogniser": Workload("text-recogniser", fixed(6, 48, 320), 4, 1.0),
     "whisper-encoder": Workload("whisper-encoder", fixed(1), 3, 1.2),
+    "resnet50-bf16": in_bfloat16("resnet50", fixed(1), 16),
     "decode": Workload("smollm2", decoding, 16, 1.6, transformer(134.5e6, 30, 576), 2 * 134.5e6),
     "prefill-int4": in_bytes("smollm2-int4", fixed(1, 256, 0), 2, (1.2, 1.1)),
     "decode-int4": in_bytes("smollm2-int4", partial(decoding, first=(64, 0)), 24, (2.4, 1.7)),

@@ -3,7 +3,10 @@
 Most operands are exact in bfloat16. Nothing is then lost by rounding, so the results must be as close as float32's.
 """
 
+from dataclasses import replace
+
 import numpy as np
+import onnx
 import pytest
 
 import mindrt
@@ -80,6 +83,17 @@ def test_operands_are_rounded_to_the_nearest(is_constant):
         found = run(load_pairs(op.matmul, "float32[b, m, k]", "float32[k, n]")[0], x[None], y)[0]
     np.testing.assert_allclose(found, rounded(x).astype(np.float64) @ rounded(y), atol=1e-5)
     assert np.abs(found - x @ y).max() > 1e-3
+
+
+def test_a_residual_sum_reads_float32():
+    def block(x):
+        stream = op.tanh(x)
+        return op.add(op.reshape(op.matmul(op.reshape(stream, shape=(9, 34)), y), shape=x.shape), stream)
+
+    x, y = normal(1, 9, 34), np.zeros((34, 34), np.float32)
+    y[0, 0] = 1
+    found = run(load_pairs(block, "float32[1, 9, 34]")[0], x)
+    np.testing.assert_allclose(found[..., 1:], np.tanh(x[..., 1:]), atol=1e-6)
 
 
 @pytest.mark.parametrize("depth", [34, 1601])
@@ -179,15 +193,18 @@ def test_what_gains_nothing_stays_float32_and_says_why(function, types, tiles, r
     np.testing.assert_array_equal(run(asked, *feeds), run(plain, *feeds))
 
 
-def test_an_instruction_that_does_not_compile_is_not_used(monkeypatch, tmp_path):
-    monkeypatch.setenv("MINDRT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setitem(bfloat16._DOTS, 16, ("+avx512bf16", "llvm.x86.avx512.vpdpbusd.512"))
-    assert "cannot compile" in why_no_pairs(Compiler(TARGETS[WIDE]))
+def test_an_instruction_that_does_not_compile_is_not_used(monkeypatch):
+    monkeypatch.setitem(bfloat16._DOTS, 16, ("+avx512bf16", "no such name"))
+    assert "cannot compile" in why_no_pairs(Compiler(replace(TARGETS[WIDE], name="never compiled")))
 
 
 def test_the_compiled_folder_gives_the_same_bits(tmp_path):
-    graph = graph_of(lambda x: op.matmul(op.relu(op.matmul(x, normal(34, 40))), normal(40, 9)), "float32[m, 34]")
-    options = {"precision": "bfloat16", "device_options": {"tiles": WIDE}, "cache": tmp_path}
-    first, second = mindrt.load(graph, **options), mindrt.load(graph, **options)
-    assert NOTE in second.explain() and second.stats().graph_builds == 0
+    source = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[m, 34] x) => (float[m, 40] y) { y = MatMul(x, weights) }'
+    )
+    source.graph.initializer.append(onnx.numpy_helper.from_array(normal(34, 40), "weights"))
+    onnx.save(source, path := tmp_path / "model.onnx")
+    options = {"precision": "bfloat16", "device_options": {"tiles": WIDE}, "cache": tmp_path / "compiled"}
+    first, second = mindrt.load(path, **options), mindrt.load(path, **options)
+    assert NOTE in second.explain() and second.report().from_cache
     np.testing.assert_array_equal(run(first, normal(5, 34)), run(second, normal(5, 34)))

@@ -16,8 +16,8 @@ from tests.cpu.guarded import graph_of, load_guarded
 from tests.cpu.test_windows import geometry
 
 INSTRUCTIONS = {
-    "avx512-bf16": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm"),
-    "neon-bf16": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s"),
+    "avx512-bf16": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm", r"vcvtne2ps2bf16.*zmm"),
+    "neon-bf16": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s", r"bfdot\s+v\d+\.4s"),
     "avx512-vnni": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm"),
     "avx2-vnni": (r"vfmadd\d+ps.*ymm", r"vpdpbusd.*ymm"),
     "neon-dot": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s"),
@@ -65,7 +65,9 @@ def test_kernels_compile_for(name, monkeypatch):
     target, descriptions, routines = TARGETS[name], [], [Share(), Work()]
     monkeypatch.setattr(kernels, "compile_call", lambda it, *rest: descriptions.append(it) or compile_call(it, *rest))
     load_guarded(graph_of(everything, *TYPES), tiles=name)
-    load_guarded(graph_of(lambda x: op.matmul(x, HALF.astype(np.float32)), "float32[n, 32]"), name, precision="int8")
+    product = graph_of(lambda x: op.matmul(x, HALF.astype(np.float32)), "float32[n, 32]")
+    for precision in ("int8", "bfloat16"):
+        load_guarded(product, name, precision=precision)
 
     def symbol_of(routine):
         if routine not in routines:

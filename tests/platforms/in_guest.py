@@ -51,6 +51,18 @@ def test_a_product_rounded_to_bytes_is_close():
     assert np.linalg.norm(result - x @ weights) < 0.03 * np.linalg.norm(x @ weights)
 
 
+def test_bfloat16_uses_the_dot_product_where_there_is_one():
+    def layers(x):
+        return op.matmul(x, weights), op.attention(x, x, x, scale=0.1)
+
+    random = np.random.default_rng(0)
+    x, weights = (draw(random, np.dtype("float32"), shape) for shape in [(1, 1, 19, 33), (33, 70)])
+    kernel = "two bfloat16" if host_target().multiplies_bfloat16 else "has no dot product of bfloat16"
+    _, native, plain = load_both(layers, "float32[1, 1, n, 33]", kernel=kernel, precision="bfloat16")
+    for found, exact in zip(*(it.run({"input_0": x}).values() for it in (native, plain)), strict=True):
+        assert np.linalg.norm(found - exact) < 2**-8 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_c_library_is_called_rightly(dtype):
     def functions(x, y):

@@ -12,6 +12,7 @@ from tests.platforms import guests
 pytestmark = pytest.mark.slow
 
 PLATFORMS = {
+    "arm-with-bfloat16": (partial(guests.arm_linux, "max,sve=off,pauth=off"), "neon-bf16"),
     "arm-with-dot-products": (partial(guests.arm_linux, "neoverse-n1"), "neon-dot"),
     "arm-without-dot-products": (partial(guests.arm_linux, "cortex-a72"), "neon"),
     "x86-without-avx": (partial(guests.x86_linux, "Nehalem"), "baseline"),

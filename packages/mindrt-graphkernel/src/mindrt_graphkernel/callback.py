@@ -9,7 +9,6 @@ from mindrt.backend import (
     DType,
     KernelInfo,
     Layout,
-    Narrowing,
     Node,
     PassContext,
     Shape,
@@ -195,7 +194,8 @@ def _layouts(values: Iterable[Value]) -> tuple[Layout, ...]:
 
 def _in_the_model(node: Node, dtype: DType) -> DType:
     """What a tensor was before selection had it converted."""
-    converted = node.info and node.info.narrowing is Narrowing.OPERANDS and dtype == node.info.compute_dtype
+    info = node.info
+    converted = info and info.narrowing and info.narrowing.converts_operands and dtype == info.compute_dtype
     return dtypes.FLOAT32 if converted else dtype
 
 

@@ -65,7 +65,7 @@ def add_conversions(graph: Graph, folder: Folder | None) -> Graph:
 
 def _awaited_dtype(node: Node) -> DType | None:
     """The dtype to which a product's operands have yet to be converted."""
-    if node.info and node.info.narrowing is Narrowing.OPERANDS and node.operator.factors:
+    if node.info and node.info.narrowing and node.info.narrowing.converts_operands and node.operator.factors:
         return node.info.compute_dtype if node.output.dtype == dtypes.FLOAT32 else None
     return None
 
@@ -110,9 +110,16 @@ def _rounded_at_source(graph: Graph, products: set[Node]) -> set[Value]:
             return value not in reader.inputs[reader.operator.factors :]
         return _only_selects(reader) and reader.output in rounded
 
+    def wants_a_copy(reader: Node) -> bool:
+        if reader in products:
+            return bool(reader.info and reader.info.narrowing is Narrowing.COPIES)
+        return _only_selects(reader) and any(map(wants_a_copy, graph.consumers.get(reader.output, ())))
+
     def suits(value: Value, readers: Sequence[Node]) -> bool:
         others = [reader for reader in readers if not reads_rounded(reader, value)]
-        return len(others) < len(readers) and all(reader.operator is op.add for reader in others)
+        if len(others) == len(readers) or any(reader.operator is not op.add for reader in others):
+            return False
+        return not (others and any(map(wants_a_copy, readers)))
 
     for node in reversed(graph.nodes):
         if len(node.outputs) == 1 and node.operator.fusion is not Fusion.STRUCTURAL and not node.defines:

@@ -75,7 +75,7 @@ class DeviceContext(ABC):
         """How it computes a node in `dtype`, as `precision` asks, or the reason why the node stays float32.
 
         Core asks about each node with a float32 input or output. None means that `precision` does not concern it.
-        `OPERANDS` is for products and 16 bits only. `kernel` finds the choice in `node.info.compute_dtype`, and for a
+        Converting is for products and 16 bits only. `kernel` finds the choice in `node.info.compute_dtype`, and for a
         fused group in each nest's `anchor.compute_dtype`.
         """
         if not node.operator.factors:

@@ -21,8 +21,14 @@ class Narrowing(Enum):
 
     OPERANDS = auto()
     """Core converts a product's operands to 16 bits and its result back, so the kernel is an ordinary 16-bit one."""
+    COPIES = auto()
+    """The same, but an operand that a residual sum reads too is also kept in float32, for that sum."""
     IN_KERNEL = auto()
     """The kernel reads and writes the model's own float32 tensors, and narrows them itself."""
+
+    @property
+    def converts_operands(self) -> bool:
+        return self is not Narrowing.IN_KERNEL
 
 
 @dataclass(frozen=True)

@@ -62,11 +62,8 @@ class NativeDevice(NumpyDevice):
 
     def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
         if recipe := NARROWED.get((node.operator, dtype)):
-            if reason := recipe.unless(Site(Frame(node, self._packer, self.options))):
-                return Declined(reason)
-            # Converting an operand that changes, such as a live weight or a cache of keys, would take a pass over it.
-            is_converted = dtype in dtypes.HALVES and node.inputs[1].constant is not None
-            return Narrowing.OPERANDS if is_converted else Narrowing.IN_KERNEL
+            reason = recipe.unless(Site(Frame(node, self._packer, self.options)))
+            return Declined(reason) if reason else _way_to_narrow(node, dtype)
         if dtype == dtypes.INT8 and node.operator.factors:
             return Declined(f"{self.name} has no int8 kernel for {node.operator.name}")
         return super().narrowing(node, dtype)
@@ -93,6 +90,14 @@ class NativeDevice(NumpyDevice):
 
     def record(self, recording: Recording) -> Kernel | Declined:
         return record(recording)
+
+
+def _way_to_narrow(node: Node, dtype: DType) -> Narrowing:
+    # Converting an operand that changes, such as a live weight or a cache of keys, would take a pass over it.
+    if dtype not in dtypes.HALVES or node.inputs[1].constant is None:
+        return Narrowing.IN_KERNEL
+    # A transformer's residual stream is narrow beside its products. Between convolutions it is most of the traffic.
+    return Narrowing.COPIES if node.operator is op.matmul else Narrowing.OPERANDS
 
 
 def _has_native_dtypes(node: Node) -> bool:
