@@ -10,18 +10,17 @@ from pathlib import Path
 import click
 import numpy as np
 
-from mindrt.cli.files import from_json, parse_json, read_file
+from mindrt.cli.files import feed_from, parse_json, read_file
 from mindrt.cli.terminal import note
-from mindrt.device.foreign import as_array
 from mindrt.errors import InputError
-from mindrt.ir import Array, dtypes
-from mindrt.ir.signature import Signature, TensorType
+from mindrt.ir import dtypes
+from mindrt.ir.signature import ContainerType, Signature, TensorType
 from mindrt.serving.feeds import unknown_name
 
 MOST_GENERATED_ELEMENTS = 2**28
 
 Sizes = Mapping[str, tuple[int, ...]]
-Feeds = dict[str, Array]
+Feeds = dict[str, object]
 
 
 def named_sizes(texts: Iterable[str], example: str) -> Sizes:
@@ -61,7 +60,8 @@ class Inputs:
             yield {}, given  # an input that was forgotten is an error, and is not made up
             return
         self._check_names(signature)
-        known = _sizes_in({**self.shapes, **{name: array.shape for name, array in given.items()}}, signature)
+        shapes = {name: feed.shape for name, feed in given.items() if isinstance(feed, np.ndarray)}
+        known = _sizes_in({**self.shapes, **shapes}, signature)
         missing = {name: type for name, type in signature.inputs.items() if name not in given}
         self._report_defaults(missing, known)
         for combination in itertools.product(*self.dims.values()):
@@ -99,8 +99,12 @@ class Inputs:
         if unset:
             note(f"Taking 1 for {', '.join(unset)}. Set sizes with --dim or --shape.")
 
-    def _generate(self, name: str, type: TensorType, sizes: Mapping[str, int], random: np.random.Generator) -> Array:
-        """Integers are all 1, which is nearly always a valid index, length and mask."""
+    def _generate(self, name: str, type: TensorType, sizes: Mapping[str, int], random: np.random.Generator) -> object:
+        """Integers are all 1, which is nearly always a valid index, length and mask. A sequence has one element."""
+        if isinstance(type, ContainerType):
+            if type.kind == "sequence":
+                return [self._generate(name, type.content, sizes, random)]
+            return {} if type.kind == "map" else self._generate(name, type.content, sizes, random)
         if type.dtype is None or (type.shape is None and name not in self.shapes):
             raise InputError(f"input {name!r} is {type}, which is too little to generate it. Use --input or --shape.")
         declared = [size if isinstance(size, int) else sizes.get(size or "", 1) for size in type.shape or ()]
@@ -110,6 +114,8 @@ class Inputs:
             raise InputError(
                 f"input {name!r} would have the shape {list(shape)}, and mindrt generates at most {limit}."
             )
+        if type.dtype == dtypes.STRING:
+            return np.full(shape, "1", type.dtype)
         if type.dtype in dtypes.FLOATS:
             return random.standard_normal(shape, np.float32).astype(type.dtype, copy=False)
         return np.ones(shape, type.dtype)
@@ -134,7 +140,7 @@ def _read_all(arguments: Iterable[str], signature: Signature) -> Feeds:
             if name in feeds:
                 raise InputError(f"input {name!r} is given twice.")
             try:
-                feeds[name] = as_array(data) if isinstance(data, np.ndarray) else from_json(data, types[name].dtype)
+                feeds[name] = feed_from(data, types[name])
             except InputError as error:
                 raise InputError(f"{argument}: input {name!r}: {error}") from error
     return feeds
@@ -146,8 +152,10 @@ def _read(argument: str, signature: Signature) -> Mapping[str, object]:
         names = [name for name in signature.inputs if argument.startswith(f"{name}=")]  # a name may hold a "=" too
         name = max(names, key=len, default=argument.partition("=")[0])
         text = argument[len(name) + 1 :]
-        inline = text[:1] in tuple("[-0123456789") or text in ("true", "false")
+        inline = text[:1] in tuple('[{"-0123456789') or text in ("true", "false", "null")
         data = _parse_inline(name, text) if inline and not os.path.exists(text) else read_file(Path(text).expanduser())
+        if isinstance(data, dict) and _is_map(signature.inputs.get(name)) and not isinstance(data.get(name), dict):
+            return {name: data}
         if isinstance(data, dict) and name not in data and len(data) != 1:
             raise InputError(f"{text!r} holds {list(data)}, and none of them is {name!r}.")
         return {name: data.get(name, next(iter(data.values()))) if isinstance(data, dict) else data}
@@ -160,6 +168,12 @@ def _read(argument: str, signature: Signature) -> Mapping[str, object]:
     if path.stem not in signature.inputs and len(signature.inputs) != 1:
         raise InputError(f"say which input {argument!r} is, as NAME={argument}. They are {list(signature.inputs)}.")
     return {path.stem if path.stem in signature.inputs else next(iter(signature.inputs)): data}
+
+
+def _is_map(type: TensorType | None) -> bool:
+    return isinstance(type, ContainerType) and (
+        type.kind == "map" or (type.kind == "optional" and _is_map(type.content))
+    )
 
 
 def _parse_inline(name: str, text: str) -> object:

@@ -9,6 +9,8 @@ import click
 from mindrt.cli.job import Job, takes_job
 from mindrt.cli.picture import FORMATS, Box
 from mindrt.cli.terminal import Examples, json_option, note, show_json, show_table
+from mindrt.ir import dtypes
+from mindrt.ir.signature import ContainerType, TensorType
 from mindrt.program.report import GraphReport, KernelReport, Report
 
 
@@ -43,10 +45,7 @@ def inspect(job: Job, in_full: bool, picture: Path | None, as_json: bool) -> Non
         picture.write_text(FORMATS[picture.suffix](_boxes(report)), encoding="utf-8")
         note(f"Wrote {picture}.")
     if as_json:
-        signature = {
-            side: {name: {"dtype": type.dtype and type.dtype.name, "shape": type.shape} for name, type in types.items()}
-            for side, types in sides.items()
-        }
+        signature = {side: {name: _type_as_json(type) for name, type in types.items()} for side, types in sides.items()}
         lists = {"kernels": kernels, "fallbacks": fallbacks, "stays_float32": in_float32}
         placed = {name: list(map(_as_json, listed)) for name, listed in lists.items()}
         show_json({**signature, "metadata": declared.metadata, "operators": dict(operators.most_common()), **placed})
@@ -72,6 +71,13 @@ def inspect(job: Job, in_full: bool, picture: Path | None, as_json: bool) -> Non
 
 def _title(kernel: KernelReport) -> str:
     return kernel.name if kernel.compute_dtype is None else f"{kernel.name} in {kernel.compute_dtype}"
+
+
+def _type_as_json(type: TensorType) -> dict[str, object]:
+    if isinstance(type, ContainerType):
+        key = {} if type.key is None else {"key": dtypes.name(type.key)}
+        return {"kind": type.kind, **key, "content": _type_as_json(type.content)}
+    return {"dtype": None if type.dtype is None else dtypes.name(type.dtype), "shape": type.shape}
 
 
 def _as_json(kernel: KernelReport) -> dict[str, object]:

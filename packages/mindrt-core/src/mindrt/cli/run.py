@@ -1,16 +1,22 @@
 """`mindrt run`."""
 
+import reprlib
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 import click
 import numpy as np
 
-from mindrt.cli.files import widened, write_npz
+from mindrt.cli.files import to_json, widened, write_npz
 from mindrt.cli.inputs import Inputs
 from mindrt.cli.job import Job, takes_inputs, takes_job
 from mindrt.cli.terminal import Examples, json_option, show_json, show_table, working
-from mindrt.ir import Array
+from mindrt.ir.signature import TensorType
 from mindrt.ir.types import format_type
+
+_MOST_SHOWN = 4
+"""Of the elements of a sequence or a map."""
 
 
 @click.command(
@@ -43,11 +49,29 @@ def run(
     if output:
         write_npz(output, results)
     if as_json:
-        show_json({name: widened(array).tolist() for name, array in results.items()})
+        show_json({name: to_json(result) for name, result in results.items()})
     else:
-        rows = ((name, format_type(array.dtype, array.shape), _preview(array)) for name, array in results.items())
+        rows = ((name, _type_of(it, model.outputs[name]), _preview(it)) for name, it in results.items())
         show_table(("Output", "Type", "Values"), rows)
 
 
-def _preview(array: Array) -> str:
-    return np.array2string(widened(array).ravel(), precision=4, threshold=8, edgeitems=3, max_line_width=1000)
+def _type_of(result: object, declared: TensorType) -> str:
+    return format_type(result.dtype, result.shape) if isinstance(result, np.ndarray) else str(declared)
+
+
+def _preview(result: object) -> str:
+    if isinstance(result, list):
+        return f"[{_first_few(map(_preview, result), len(result))}]"
+    if isinstance(result, dict):
+        return f"{{{_first_few((f'{key!r}: {_preview(it)}' for key, it in result.items()), len(result))}}}"
+    if not isinstance(result, np.ndarray):
+        return f"{result:.4g}" if isinstance(result, float) else reprlib.repr(result)
+    elements = (result if result.dtype.hasobject else widened(result)).ravel()
+    return np.array2string(
+        elements, precision=4, threshold=8, edgeitems=3, max_line_width=1000, formatter={"object": reprlib.repr}
+    )
+
+
+def _first_few(previews: Iterable[str], count: int) -> str:
+    rest = [f"and {count - _MOST_SHOWN:,} more"] if count > _MOST_SHOWN else []
+    return ", ".join([*islice(previews, _MOST_SHOWN), *rest])

@@ -78,9 +78,11 @@ class Predictor:
         results = self.model.run(typed, outputs=self.outputs)
         rows = len(next(iter(feeds.values())))
         for name, result in results.items():
-            if result.shape[:1] != (rows,):
+            if isinstance(result, list):
+                result = results[name] = np.fromiter(result, object)
+            if np.shape(result)[:1] != (rows,):
                 raise InputError(
-                    f"output {name!r} has the shape {list(result.shape)}, so it cannot be a column of {rows} rows. "
+                    f"output {name!r} has the shape {list(np.shape(result))}, so it cannot be a column of {rows} rows. "
                     "List the others in `outputs`."
                 )
         return results

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mindrt.compat.onnxruntime.element_types import type_name
-from mindrt.ir.signature import Signature, TensorType
+from mindrt.ir.signature import ContainerType, Signature, TensorType
 
 Size = int | str | None
 
@@ -46,9 +46,18 @@ def describe_tensors(
     """`fixed` has the sizes that the session's options give to names."""
     described = []
     for name, type in types.items():
-        shape = _merge(type.shape or (), written_shapes.get(name, ()))
-        described.append(NodeArg(name, type_name(type.dtype), [fixed.get(str(size), size) for size in shape]))
+        tensor = type.content if isinstance(type, ContainerType) and type.kind == "optional" else type
+        shape = _merge(tensor.shape or (), written_shapes.get(name, ()))
+        described.append(NodeArg(name, _spelled(type), [fixed.get(str(size), size) for size in shape]))
     return described
+
+
+def _spelled(type: TensorType) -> str:
+    """Such as "seq(map(int64,tensor(float)))"."""
+    if not isinstance(type, ContainerType):
+        return type_name(type.dtype)
+    key = type_name(type.key).removeprefix("tensor(").replace(")", ",") if type.kind == "map" else ""
+    return f"{'seq' if type.kind == 'sequence' else type.kind}({key}{_spelled(type.content)})"
 
 
 def _merge(inferred: tuple[Size, ...], written: tuple[Size, ...]) -> tuple[Size, ...]:

@@ -35,6 +35,8 @@ _TYPES = {
     24: ("float8e8m0", "float8_e8m0fnu"),
     25: ("uint2", "uint2"),
     26: ("int2", "int2"),
+    27: ("float6e2m3", "float6_e2m3fn"),
+    28: ("float6e3m2", "float6_e3m2fn"),
 }
 """By ONNX's number: its name there, and in NumPy or ml_dtypes."""
 _DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, (_, name) in _TYPES.items()}

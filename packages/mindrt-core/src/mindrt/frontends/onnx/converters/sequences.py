@@ -22,6 +22,7 @@ from mindrt.frontends.onnx.converters.control import repeat
 from mindrt.frontends.onnx.converters.operands import dim_of, flattened
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Dim, Value, constant, defer, dims, dims_of, dtypes, from_elements, require
+from mindrt.ir.signature import TensorType
 
 Tensors: TypeAlias = Listed | Stacked | Boxed
 
@@ -91,7 +92,8 @@ def _unpadded(data: Value, shapes: Value, position: Value) -> Value:
 @converter("SequenceInsert", containers=True)
 def insert(sequence: Tensors, x: Value, position: Value | None = None) -> Tensors:
     if isinstance(sequence, Boxed):
-        return Boxed(when_typed(op.box_inserted, sequence.box, x, *filter(None, [position])))
+        element = TensorType(x.dtype if x.known_type else sequence.element.dtype, None)
+        return Boxed(when_typed(op.box_inserted, sequence.box, x, *filter(None, [position])), element)
     if isinstance(sequence, Listed):
         index = _known_index(sequence, position, past_end=True) if position else len(sequence.elements)
         if index is not None:
