@@ -10,7 +10,8 @@ from mindrt.compat import onnxruntime as stand_in
 from tests import least_backend
 from tests.onnx.making import floats, model
 
-EDITING = """g (seq(float[k]) parts, float[n] x, int64 at) => (seq(float[k]) longer, shorter, count, picked, joined) {
+EDITING = """g (seq(float[k]) parts, float[n] x, int64 at)
+    => (seq(float[k]) longer, shorter, count, float[p] picked, float[q] joined) {
   longer = SequenceInsert (parts, x, at)
   shorter = SequenceErase (longer)
   count = SequenceLength (longer)
