@@ -17,6 +17,7 @@ SECTIONS = {
     "startup": True,
     "scaling": True,
     "overheads": True,
+    "other_types": True,
     "serving": True,
     "torch_compile": True,
     "gpu": False,

@@ -199,3 +199,13 @@ def test_a_bad_pattern(pattern):
 def test_what_does_not_fit(kind, inputs, attributes, error, message):
     with pytest.raises(error, match=message):
         run(*node(kind, inputs, **attributes))
+
+
+@pytest.mark.parametrize("count", [1, 37])
+def test_looking_numbers_up_in_native_code(count):
+    keys = [*np.random.default_rng(count).permutation(count) * 2.0, np.nan]
+    x = np.float32([*range(-2, 2 * count + 2), np.nan, np.inf, -np.inf, -0.0])
+    source, feeds = node("LabelEncoder", [x], ML, 4, keys_floats=keys, values_int64s=range(count + 1))
+    loaded = mindrt.load(source)
+    np.testing.assert_array_equal(loaded.run(feeds)["y0"], *peer(source, feeds), strict=True)
+    assert "numpy" not in loaded.explain()

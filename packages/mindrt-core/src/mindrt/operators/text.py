@@ -6,12 +6,14 @@ Strings lie on the host, so a backend needs no kernel for these.
 import reprlib
 from collections.abc import Sequence
 
+import numpy as np
+
 from mindrt.ir import DType, Value, ValueType, constant, dtypes, new_size, operator, require
 from mindrt.ir.vocabulary import Vocabulary
 from mindrt.operators import patterns
-from mindrt.operators.elementwise import equal, is_nan, logical_and, logical_or, maximum, where
-from mindrt.operators.movement import expand_dims, iota, squeeze
-from mindrt.operators.reductions import reduce_max
+from mindrt.operators.elementwise import add, equal, is_nan, less_equal, where
+from mindrt.operators.indexing import take
+from mindrt.operators.movement import full
 from mindrt.operators.rules import broadcast_shapes, common_dtype
 
 
@@ -40,12 +42,24 @@ def look_up(x: Value, *, vocabulary: Vocabulary) -> ValueType:
 
 @look_up.decomposes
 def _(x: Value, *, vocabulary: Vocabulary) -> Value | None:
+    """A binary search, with the same number of steps for every element."""
     if x.dtype == dtypes.STRING:
         return None
-    keys, each = constant(vocabulary.keys), expand_dims(x, -1)
-    same = logical_or(equal(each, keys), logical_and(is_nan(each), is_nan(keys)))
-    positions = where(same, iota(size=keys.shape[0]), -1)
-    return maximum(squeeze(reduce_max(positions, axes=(x.rank,)), x.rank), -1)
+    keys, positions = vocabulary.in_order
+    is_number = keys == keys
+    otherwise = (
+        where(is_nan(x), constant(positions[-1]), -1) if not is_number.all() else full(x.shape, -1, dtypes.INT64)
+    )
+    if not is_number.any():
+        return otherwise
+    steps = (int(is_number.sum()) - 1).bit_length()
+    # The last key is repeated up to a power of two, so that no step leaves the table.
+    table, answers = (constant(each[is_number].take(np.arange(2**steps), mode="clip")) for each in (keys, positions))
+    place = full(x.shape, 0, dtypes.INT32)
+    for step in reversed(range(steps)):
+        further = add(place, 2**step)
+        place = where(less_equal(take(table, further, axis=0), x), further, place)
+    return where(equal(take(table, place, axis=0), x), take(answers, place, axis=0), otherwise)
 
 
 @operator()
