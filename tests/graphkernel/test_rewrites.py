@@ -30,6 +30,12 @@ def typed(dtype, *shape):
     return ValueType(dtype, shape)
 
 
+def taken_by_position(x):
+    """`x[sentences, positions]`, as an exporter flattens it."""
+    sentences = op.multiply(op.expand_dims(op.iota(size=B), 1, 2), op.scalar_of(N))
+    return op.take(op.reshape(x, shape=(B * N, 6)), op.add(sentences, op.iota(size=N)), axis=0)
+
+
 def centred(x):
     return op.subtract(x, op.reduce_mean(x, **LAST))
 
@@ -85,6 +91,7 @@ class Case:
 
 
 REWRITTEN = {
+    "taking every element in order": Case(taken_by_position, {"reshape": 1}),
     "layer norm, old exporter": Case(
         lambda x: op.add(op.multiply(standardised(x), weights(6)), weights(6, seed=1)), {"layer_norm": 1}
     ),
@@ -198,6 +205,10 @@ REWRITTEN = {
 }
 
 LEFT_ALONE = {
+    "taking elements in another order": Case(lambda x: op.take(x, np.array([0, 1, 2, 3, 5, 4]), axis=2), {}),
+    "taking the same elements for each sentence": Case(
+        lambda x: op.take(op.reshape(x, shape=(B * N, 6)), op.iota(size=N), axis=0), {}
+    ),
     "a float that passes through an integer": Case(
         lambda x: op.cast(op.cast(op.tanh(x), dtypes.INT32), dtypes.BOOL), {}
     ),

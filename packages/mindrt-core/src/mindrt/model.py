@@ -226,7 +226,8 @@ class Model:
         from mindrt.program.report import Report, report_graph
 
         build = self._served().build
-        return Report(build.signature, report_graph(build.program), build.built is None, self._open_compiler().note)
+        graph = report_graph(build.program)
+        return Report(build.signature, graph, build.built is None, self._open_compiler().note, build.program.padding)
 
     def stats(self) -> Stats:
         return self._runner.stats()

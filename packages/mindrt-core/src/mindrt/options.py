@@ -29,6 +29,7 @@ class OptionKeywords(TypedDict, total=False):
     device_options: Mapping[str, object]
     plugins: Sequence[object]
     cache: str | os.PathLike[str] | None
+    skip_padding: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,8 @@ class Options:
     plugins: Sequence[object] = ()
     cache: str | os.PathLike[str] | None = None
     """For `load`: a folder in which to keep the compiled program, and from which to start. It holds machine code."""
+    skip_padding: str | None = None
+    """For `load`: the name of a mask among the inputs. Where it is 0, results are not wanted, and are zeros."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str):
@@ -76,6 +79,8 @@ class Options:
             raise InputError(f"plugins must be a list of objects with hooks, not {self.plugins!r}.")
         if self.cache is not None and not (isinstance(self.cache, str | os.PathLike) and _is_path(self.cache)):
             raise InputError(f"cache must be the path of a folder, not {self.cache!r}.")
+        if not isinstance(self.skip_padding, str | None):
+            raise InputError(f"skip_padding must be the name of an input, not {self.skip_padding!r}.")
         object.__setattr__(self, "device_options", dict(self.device_options or {}))
         object.__setattr__(self, "plugins", tuple(self.plugins or ()))
 

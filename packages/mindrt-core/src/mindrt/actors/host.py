@@ -9,8 +9,9 @@ from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, RunError
 from mindrt.ir import Array, Sizes
 from mindrt.program.route import bind_sizes
-from mindrt.program.rows import CallPython, OpRuntimeInfo
+from mindrt.program.rows import CallPython, FindTokens, OpRuntimeInfo
 from mindrt.program.table import Program
+from mindrt.program.tokens import find_tokens
 
 
 class RowActor(OpActor):
@@ -53,6 +54,21 @@ class ReadShapeActor(RowActor):
     def run(self, frame: Frame, inputs: Slots) -> Slots:
         bind_sizes(frame.bindings, self.defines, self.output_types, inputs)
         return inputs.copy()
+
+
+class FindTokensActor(RowActor):
+    """Reads a padding mask. It goes ahead of every launch, since all their sizes depend on the count of tokens."""
+
+    infers = returns_outputs = True
+
+    def __init__(self, program: Program, row: OpRuntimeInfo, rule: FindTokens) -> None:
+        super().__init__(program, row)
+        self.rule = rule
+
+    def run(self, frame: Frame, inputs: Slots) -> Slots:
+        tokens = find_tokens(self.rule, *map(frame.context.read, inputs))
+        frame.bindings.update(dict.fromkeys(self.defines, tokens.positions.size))
+        return [DeviceTensor.upload(array, self.device) for array in tokens]
 
 
 class PythonCallActor(RowActor):

@@ -10,7 +10,7 @@ from mindrt.actors.actor_set import ActorSet
 from mindrt.actors.any_type import AnyTypeKernelActor
 from mindrt.actors.boundary import EntryActor, ExitActor
 from mindrt.actors.control_flow import BranchActor, LoopActor
-from mindrt.actors.host import CopyActor, PythonCallActor, ReadShapeActor, ReadSizesActor
+from mindrt.actors.host import CopyActor, FindTokensActor, PythonCallActor, ReadShapeActor, ReadSizesActor
 from mindrt.actors.kernels import KernelActor, KernelInferActor, Plan, SuperKernelActor
 from mindrt.errors import MindrtError
 from mindrt.ir import Check, Sizes, Symbol
@@ -47,6 +47,8 @@ def _structural_actor(program: Program, row: OpRuntimeInfo) -> OpActor:
             return ReadSizesActor(program, row)
         case rows.ReadShape():
             return ReadShapeActor(program, row)
+        case rows.FindTokens() as rule:
+            return FindTokensActor(program, row, rule)
         case rows.CallPython() as call:
             return PythonCallActor(program, row, call)
         case rows.PluginActor(maker, _):

@@ -43,6 +43,7 @@ def takes_options(command: Command) -> Command:
     @click.option("--device", default="cpu", show_default=True, help="One of those that `mindrt devices` lists.")
     @click.option("--threads", type=click.IntRange(min=1), help="The most threads that a run uses.")
     @click.option("--precision", type=click.Choice(get_args(Precision)), help="Compute float32 products in this.")
+    @click.option("--skip-padding", metavar="INPUT", help="Give zeros where this mask is 0, and do not compute them.")
     @click.option("--strategy", type=click.Choice(get_args(Strategy)), default="merged", show_default=True)
     @click.option("--fuse/--no-fuse", default=True, help="Whether to fuse nodes into larger kernels.")
     @click.option("--fallback/--no-fallback", default=True, help="Whether declined nodes may run on the host.")

@@ -15,6 +15,7 @@ from mindrt.compiler.layouts import Boundary, choose_layouts
 from mindrt.compiler.selection import Selector
 from mindrt.compiler.tabulating import Tabulator
 from mindrt.compiler.templates import split_template
+from mindrt.errors import UnsupportedError
 from mindrt.hooks.records import Pass, PassContext
 from mindrt.hooks.setup import Setup
 from mindrt.ir import Folder, Fusion, Graph, Value, prune
@@ -42,11 +43,14 @@ class Compiler:
         setup.counters.graph_builds += 1
         graph = prune(split_template(prune(graph)))
         constants = _Constants(graph, consume)
-        graph = self._apply(setup.registry.passes_before_selection, graph, constants)
+        context = replace(self._pass_context, outermost=outermost)
+        graph = _apply(setup.registry.passes_before_selection, graph, context, constants)
+        if outermost and self.options.skip_padding is not None and not graph.padding:
+            raise UnsupportedError("skip_padding needs the passes of mindrt-graphkernel. Install that package.")
         graph = self._selector.select(graph)
         boundary = Boundary.of_model(graph, setup.device) if outermost else Boundary(setup.device)
         graph = choose_layouts(graph, boundary, setup.devices)
-        graph = self._apply(setup.registry.passes_after_selection, graph, constants)
+        graph = _apply(setup.registry.passes_after_selection, graph, context, constants)
         if not all(node.info for node in graph.nodes):
             graph = self._selector.select(graph)
         return KernelBuilder(boundary, setup.devices, self._selector).build(graph, constants.follow(graph))
@@ -80,11 +84,12 @@ class Compiler:
         """For a plugin's actor: the actors for a body."""
         return link(self.program_of_body(graph))
 
-    def _apply(self, passes: Sequence[Pass], graph: Graph, constants: _Constants) -> Graph:
-        for each in passes:
-            graph = each.run(graph, self._pass_context)
-            constants.follow(graph)
-        return graph
+
+def _apply(passes: Sequence[Pass], graph: Graph, context: PassContext, constants: _Constants) -> Graph:
+    for each in passes:
+        graph = each.run(graph, context)
+        constants.follow(graph)
+    return graph
 
 
 class _Constants:

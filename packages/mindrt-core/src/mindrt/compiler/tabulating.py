@@ -51,6 +51,7 @@ class Tabulator:
             devices=self._compiler.setup.devices,
             templates=self._templates,
             functions=self._functions,
+            padding=graph.padding,
         )
         return schedule(program, list(self._rows(program)), built.index)
 
@@ -124,6 +125,7 @@ class Tabulator:
 _ACTIONS: Mapping[Operator, Callable[[Tabulator, Node], Action]] = {
     op.any_type: Tabulator._specialise,
     op.branch: Tabulator._branch,
+    op.find_tokens: lambda _, node: rows.FindTokens(node.integers("read"), node.attribute("keeps_empty", bool)),
     op.python_call: Tabulator._call_python,
     op.read_shape: lambda _, node: rows.ReadShape(),
     op.read_sizes: lambda _, node: rows.ReadSizes(),

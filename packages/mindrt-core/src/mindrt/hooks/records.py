@@ -68,6 +68,8 @@ class PassContext:
     folder: Folder | None = None
     select: Callable[[Node], KernelInfo | None] = lambda node: None
     """Selects a kernel for one node on the Model's device. None means that the device declines it."""
+    outermost: bool = False
+    """Whether the graph is a Model's own, whose inputs are the feeds, and not a body."""
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,8 @@ class Graph:
     checks: tuple[Check, ...] = ()
     defines: frozenset[Symbol] = field(default_factory=frozenset)
     """The symbols that are bound from the inputs' shapes on entry."""
+    padding: tuple[str, ...] = ()
+    """For `explain()`: what a pass has found out about the padding of its inputs."""
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:

@@ -82,7 +82,7 @@ def digest_settings(setup: Setup) -> str:
     others = [(name, archiver_of(it).target) for name, it in setup.devices.items() if it is not setup.device]
     own_plugins = [_identify(it) for it in options.plugins if any(hasattr(it, hook) for hook in _COMPILING_HOOKS)]
     settings = (options.device, options.precision, setup.fuses, options.strategy, options.fallback, options.trusted)
-    return digest_text(settings, sorted(options.device_options.items()), others, own_plugins)
+    return digest_text(settings, options.skip_padding, sorted(options.device_options.items()), others, own_plugins)
 
 
 def _identify(plugin: object) -> object:

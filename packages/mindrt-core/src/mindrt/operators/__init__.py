@@ -17,6 +17,7 @@ from mindrt.operators.indexing import *
 from mindrt.operators.linear import *
 from mindrt.operators.movement import *
 from mindrt.operators.normalisation import *
+from mindrt.operators.packed import *
 from mindrt.operators.quantised import *
 from mindrt.operators.recurrent import *
 from mindrt.operators.reductions import *
@@ -35,24 +36,24 @@ __all__ = [
     "bitwise_and", "bitwise_or", "bitwise_xor", "block_matmul", "branch", "broadcast_shapes", "broadcast_to", "cast",
     "ceil", "clamp_positions", "clip", "common_dtype", "concat", "cond", "convert", "convolution", "cos", "cosh",
     "cubic_weight", "cumulative_product", "cumulative_sum", "deferred", "dequantize", "dequantize_blocks",
-    "dequantize_bytes", "divide", "dot",
-    "dynamic_quantize", "einsum", "equal", "erf", "exp", "expand_dims", "expm1", "fit_axis", "flat_positions",
-    "flip", "floor", "fmod", "fourier_transform", "full", "fused", "gelu", "greater", "greater_equal", "grid_sample",
-    "gru", "gru_by_steps", "integer_convolution", "integer_matmul", "interpolate", "iota", "is_from_data", "is_nan",
-    "layer_norm", "less", "less_equal", "linear_weight", "log", "log1p", "log_softmax", "logical_and", "logical_not",
-    "logical_or", "loop", "lstm", "lstm_by_steps", "mask_scores", "matmul", "matrix_transpose", "max_pool",
-    "max_pool_positions", "maximum", "minimum", "move_axis", "multiply", "name_dtypes", "narrow", "negative", "nonzero",
-    "not_equal", "overhang", "pad", "pick", "positive_axes", "positive_axis", "power", "python_call", "quantize",
-    "random_normal", "random_uniform", "read_shape", "read_sizes", "recur", "reduce_max", "reduce_mean", "reduce_min",
-    "reduce_product", "reduce_sum", "reinterpret", "relayout", "relu", "remainder", "repeat", "repeat_elements",
-    "repeat_heads", "require_axes", "require_broadcasts_to", "require_exact_shape", "require_shape", "resample",
-    "resample_regions", "reshape", "reshape_inferring", "rint", "rms_norm", "rnn", "rnn_by_steps", "round_to_bytes",
-    "round_to_integers", "rounded_block_matmul", "rsqrt", "run_recurrent", "same_size", "sample", "saturate",
-    "scalar_of", "scatter_along_axis", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh", "size_ratio",
-    "sizes", "slice_axis", "softmax", "softmax_or_zeros", "softplus", "sort", "source_coordinates", "split", "sqrt",
-    "squeeze", "stack", "strided_slice", "subtract", "sum_pool", "suppress_overlaps", "take", "take_along_axis",
-    "take_nearest", "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution",
-    "unfold", "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts", "with_size",
+    "dequantize_bytes", "divide", "dot", "dynamic_quantize", "einsum", "equal", "erf", "exp", "expand_dims", "expm1",
+    "find_tokens", "fit_axis", "flat_positions", "flip", "floor", "fmod", "fourier_transform", "full", "fused", "gelu",
+    "greater", "greater_equal", "grid_sample", "gru", "gru_by_steps", "integer_convolution", "integer_matmul",
+    "interpolate", "iota", "is_from_data", "is_nan", "layer_norm", "less", "less_equal", "linear_weight", "log",
+    "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "loop", "lstm", "lstm_by_steps", "mask_scores",
+    "matmul", "matrix_transpose", "max_pool", "max_pool_positions", "maximum", "minimum", "move_axis", "multiply",
+    "name_dtypes", "narrow", "negative", "nonzero", "not_equal", "overhang", "packed_attention", "pad", "pick",
+    "positive_axes", "positive_axis", "power", "python_call", "quantize", "random_normal", "random_uniform",
+    "read_shape", "read_sizes", "recur", "reduce_max", "reduce_mean", "reduce_min", "reduce_product", "reduce_sum",
+    "reinterpret", "relayout", "relu", "remainder", "repeat", "repeat_elements", "repeat_heads", "require_axes",
+    "require_broadcasts_to", "require_exact_shape", "require_shape", "resample", "resample_regions", "reshape",
+    "reshape_inferring", "rint", "rms_norm", "rnn", "rnn_by_steps", "round_to_bytes", "round_to_integers",
+    "rounded_block_matmul", "rsqrt", "run_recurrent", "same_size", "sample", "saturate", "scalar_of",
+    "scatter_along_axis", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh", "size_ratio", "sizes",
+    "slice_axis", "softmax", "softmax_or_zeros", "softplus", "sort", "source_coordinates", "split", "sqrt", "squeeze",
+    "stack", "strided_slice", "subtract", "sum_pool", "suppress_overlaps", "take", "take_along_axis", "take_nearest",
+    "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution", "unfold",
+    "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts", "with_size",
 ]  # fmt: skip
 
 # For what only the host holds: strings, boxes and the smallest numbers.

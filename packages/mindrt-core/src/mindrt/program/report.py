@@ -99,6 +99,8 @@ class Report:
     """Whether the program was opened from a folder, and not compiled."""
     cache_note: str = ""
     """What became of `cache`, where that was given."""
+    padding: tuple[str, ...] = ()
+    """How much of a padded batch is left out, and which nodes need the rest."""
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
@@ -113,7 +115,8 @@ class Report:
         sides = (("input", self.signature.inputs), ("output", self.signature.outputs))
         heading = [f"{side} {name!r}: {type}" for side, types in sides for name, type in types.items()]
         cache = [f"cache: {self.cache_note}"] if self.cache_note else []
-        return "\n".join(map(printable, [*heading, *cache, *self.graph.lines()]))
+        padding = [f"padding: {note}" for note in self.padding]
+        return "\n".join(map(printable, [*heading, *cache, *padding, *self.graph.lines()]))
 
 
 def report_graph(program: Program, title: str = "") -> GraphReport:

@@ -48,6 +48,13 @@ class ReadShape(NamedTuple):
     """Binds what the row defines to its input's sizes."""
 
 
+class FindTokens(NamedTuple):
+    """Reads a padding mask, and binds what the row defines to the number of tokens that are to be computed."""
+
+    read: tuple[int, ...]
+    keeps_empty: bool
+
+
 class Specialise(NamedTuple):
     template: int
     """Its key in `Program.templates`."""
@@ -66,7 +73,7 @@ class PluginActor(NamedTuple):
 
 
 Action: TypeAlias = (
-    RunKernel | Branch | Repeat | Transfer | ReadSizes | ReadShape | Specialise | CallPython | PluginActor
+    RunKernel | Branch | Repeat | Transfer | ReadSizes | ReadShape | FindTokens | Specialise | CallPython | PluginActor
 )
 
 

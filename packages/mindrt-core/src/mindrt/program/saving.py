@@ -27,7 +27,7 @@ _RECORDS: Mapping[str, type] = {
     for record in (
         Check, Layout, Origin, Program, Signature, Stretch, TensorType, ValueType, rows.Branch,
         rows.OpRuntimeInfo, rows.ReadShape, rows.ReadSizes, rows.Repeat, rows.RunKernel, rows.Specialise,
-        rows.Transfer, table.Declaration, table.Seen,
+        rows.FindTokens, rows.Transfer, table.Declaration, table.Seen,
     )
 }  # fmt: skip
 """The classes that are saved as their fields."""

@@ -112,6 +112,8 @@ class Program:
     templates: Sequence[Template] = ()
     functions: Sequence[Callable[..., Any]] = ()
     """The user's and the plugins' own Python."""
+    padding: tuple[str, ...] = ()
+    """What `explain()` says of the padding that is left out, or why it is not."""
 
     @property
     def rows(self) -> Iterator[OpRuntimeInfo]:

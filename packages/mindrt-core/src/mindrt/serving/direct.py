@@ -5,7 +5,7 @@ The first run of each shape goes through the actors. What they resized is then l
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from mindrt.device.tensor import resolved_shape
 from mindrt.hooks.setup import Setup
 from mindrt.ir import Array, Sizes
 from mindrt.program.launching import Resized
+from mindrt.program.tokens import Tokens, find_tokens
 
 _MOST_SHAPES = 256
 _kind_of = attrgetter("__class__", "dtype", "shape")
@@ -27,6 +28,14 @@ class _Call(NamedTuple):
     resized: Resized
     reshapes: tuple[tuple[str, tuple[int, ...]], ...]
     """The results that are a buffer under another shape."""
+
+
+def _token_finder(single: SingleLaunch) -> Callable[[Sequence[Array]], Tokens] | None:
+    """From the feeds, for a program that leaves padding out. The count of tokens is then a size of its inputs."""
+    if (finder := single.finder) is None:
+        return None
+    places = [single.inputs.index(slot) for slot in finder.inputs]
+    return lambda feeds: find_tokens(finder.rule, *map(feeds.__getitem__, places))
 
 
 class DirectRuns:
@@ -44,10 +53,11 @@ class DirectRuns:
         program = single.program
         absorbed = single.launcher.kernel.absorbed
         slots = [None if index in absorbed else slot for index, slot in enumerate(info.inputs)]
-        weights = [slot for slot in dict.fromkeys(slots) if slot not in program.inputs]
+        weights = [slot for slot in dict.fromkeys(slots) if slot not in single.inputs]
         self._weights = [None if slot is None else program.weights[slot].array for slot in weights]
-        self._order = None if slots == list(program.inputs) else list(map([*program.inputs, *weights].index, slots))
+        self._order = None if slots == list(single.inputs) else list(map([*single.inputs, *weights].index, slots))
         """Where the kernel's inputs are among the feeds and then the weights. None if they are just the feeds."""
+        self._find_tokens = _token_finder(single)
         self._calls: dict[tuple[object, ...], _Call | None] = {}
         """By the feeds' kinds. None for a kind that has come only once."""
 
@@ -64,6 +74,8 @@ class DirectRuns:
             return None
         try:
             arrays = [*map(feeds.__getitem__, self._inputs)]
+            if self._find_tokens:
+                arrays += self._find_tokens(arrays)
             kinds = (*map(_kind_of, arrays),)
             call = self._calls.get(kinds)
         except Exception:
@@ -117,7 +129,7 @@ class DirectRuns:
             return None
         single = self._single
         program = single.program
-        for array, declared in zip(arrays, program.types_of(program.inputs), strict=True):
+        for array, declared in zip(arrays, program.types_of(single.inputs), strict=True):
             if type(array) is not np.ndarray or declared is None or array.dtype != declared.dtype:
                 return None
         bindings = single.bind([array.shape for array in arrays])

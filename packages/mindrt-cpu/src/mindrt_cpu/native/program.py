@@ -127,6 +127,11 @@ class KernelCode(Code):
         """Like `size`, but a known number stays an int, from which loads and stores choose their instructions."""
         return self._arguments[dim] if isinstance(dim, Expression) else int(dim)
 
+    def rebind(self, dim: Dim, value: Value) -> None:
+        """Give a `Passed` size another value in all the code that follows, such as one that is this chunk's own."""
+        assert isinstance(dim, Expression)
+        self._arguments[dim] = value
+
     def memory(self, memory: Memory) -> Pointer:
         return self.pointer(self._arguments[memory], memory.element)
 

@@ -4,7 +4,16 @@ from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import lines, scatter
-from mindrt_cpu.native.products import byte_blocks, few_bits, floats, integers, paired, rotated, thin_attention
+from mindrt_cpu.native.products import (
+    byte_blocks,
+    few_bits,
+    floats,
+    integers,
+    packed_attention,
+    paired,
+    rotated,
+    thin_attention,
+)
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import methods, rounded
 from mindrt_cpu.native.windows import paired as paired_windows
@@ -16,6 +25,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.rounded_block_matmul: byte_blocks.RECIPE,
     op.attention: thin_attention.RECIPE,
     op.banded_attention: thin_attention.RECIPE,
+    op.packed_attention: packed_attention.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
     op.suppress_overlaps: suppression.RECIPE,
     **dict.fromkeys(lines.OPERATORS, lines.RECIPE),
@@ -30,6 +40,7 @@ NARROWED: dict[tuple[Operator, DType], Recipe] = {
     (op.matmul, dtypes.BFLOAT16): paired.RECIPE,
     (op.attention, dtypes.BFLOAT16): thin_attention.PAIRED_RECIPE,
     (op.banded_attention, dtypes.BFLOAT16): thin_attention.PAIRED_RECIPE,
+    (op.packed_attention, dtypes.BFLOAT16): packed_attention.PAIRED_RECIPE,
     (op.convolution, dtypes.BFLOAT16): paired_windows.RECIPE,
     (op.transposed_convolution, dtypes.BFLOAT16): paired_windows.RECIPE,
 }

@@ -72,6 +72,10 @@ class Operand:
     def broadcast_to(self, shape: Shape) -> Operand:
         return Operand(self._frame, replace(self._window, view=self._window.view.broadcast_to(shape)))
 
+    def restrided(self, shape: Shape, strides: Shape) -> Operand:
+        """Another window on its memory, from the same first element."""
+        return Operand(self._frame, replace(self._window, view=Strided(shape, strides, self._window.view.offset)))
+
     def without_repeats(self) -> Operand:
         """The same matrices, with size 1 for each batch axis that only repeats them. A constant then has no symbols."""
         batch = (1 if stride == 0 else size for size, stride in zip(self.shape[:-2], self.strides, strict=False))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mindrt.backend import Array, Fusion, Value, View, dims, dtypes
+from mindrt.backend import Array, Dim, Fusion, Shape, Value, View, dims, dtypes
 from mindrt.backend import operators as op
-from mindrt_graphkernel.rewrites.matching import DEEPEST, operand_of
+from mindrt_graphkernel.rewrites.matching import DEEPEST, either_order, operand_of
 
 
 def always_holds(condition: Value) -> bool:
@@ -63,9 +63,34 @@ def linear(value: Value, depth: int = DEEPEST) -> View | None:
     if node.operator.fusion is Fusion.VIEW and node.operator.view_rule:
         found = linear(node.inputs[0], depth - 1)
         return found and node.operator.view_rule(found, **node.attributes)
+    if node.operator is op.multiply:
+        return _scaled(value, depth - 1)
     if node.operator in (op.add, op.subtract):
         return _sum(node.inputs[0], node.inputs[1], 1 if node.operator is op.add else -1, value, depth - 1)
     return None
+
+
+def _scaled(product: Value, depth: int) -> View | None:
+    for term, factor in either_order(product, op.multiply):
+        if factor.type.size == 1 and (times := linear(factor, depth)) and (found := linear(term, depth)):
+            found = found.broadcast_to(product.shape)
+            strides = tuple(stride * times.offset for stride in found.strides)
+            # Far from where int64 would wrap around: only a size is a factor, and only of plain positions.
+            is_small = dims.at_most(0, times.offset) and dims.at_most(times.offset, 2**48) and found.offset == 0
+            return View(product.shape, strides) if is_small and set(found.strides) <= {0, 1} else None
+    return None
+
+
+def counts_up(indices: Value, count: Dim) -> Shape | None:
+    """The shape in which the numbers below `count` lie in order, if `indices` are those, perhaps repeated."""
+    if (array := indices.constant) is not None:
+        return array.shape if array.size == count and np.array_equal(array.ravel(), np.arange(array.size)) else None
+    if (found := linear(indices)) is None or found.offset != 0:
+        return None
+    shape = tuple(1 if stride == 0 else size for size, stride in zip(found.shape, found.strides, strict=True))
+    axes = zip(shape, found.strides, View.dense(shape).strides, strict=True)
+    is_dense = all(size == 1 or stride == wanted for size, stride, wanted in axes)
+    return shape if is_dense and dims.product(shape) == count else None
 
 
 def _linear_constant(array: Array) -> View | None:

@@ -23,7 +23,7 @@ from mindrt_graphkernel.rewrites.matching import (
     unbroadcast,
     unscale,
 )
-from mindrt_graphkernel.rewrites.positions import always_holds
+from mindrt_graphkernel.rewrites.positions import always_holds, counts_up
 
 SIMPLIFICATIONS = rules = Rules()
 
@@ -100,6 +100,15 @@ def slice_of_concat(node: Node, scene: Scene) -> Value | None:
             return op.strided_slice(transposed(part, order), starts=starts, shape=node.output.shape, steps=steps)
         start -= size
     return None
+
+
+@rules.on(op.take)
+def take_in_order(node: Node, scene: Scene) -> Value | None:
+    """Transformers reads its padding mask as `mask[sentences, positions]`, with every one of both."""
+    (x, indices), axis = node.inputs, node.attribute("axis", int)
+    if (order := counts_up(indices, x.shape[axis])) is None:
+        return None
+    return op.broadcast_to(reshaped(x, (*x.shape[:axis], *order, *x.shape[axis + 1 :])), shape=node.output.shape)
 
 
 @rules.on(op.concat)

@@ -1,6 +1,7 @@
 """Cases for products, attention, convolution and pooling, on floats and on quantised numbers."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Unpack
 
 import numpy as np
@@ -71,6 +72,40 @@ def _banded_attention(*inputs: Array, scale: float, causal_offset: int | None, z
     return _attention(
         query, key, value, mask, scale=scale, causal_offset=causal_offset, zero_masked_rows=zero_masked_rows
     )
+
+
+def _packed_attentions(draw: Draw) -> Iterator[Sample]:
+    starts = np.array([0, 19, 19, 21, 26], np.int64)
+    keys = draw(1, 2, 26, 16), draw(1, 2, 26, 8), starts
+    usual = {"length": 19, "packs_queries": True, "scale": 0.25, "causal_offset": None, "zero_masked_rows": True}
+    band = np.arange(-2, 17).reshape(19, 1), np.arange(1, 20).reshape(19, 1)
+    yield sample(draw(1, 4, 26, 16), *keys, draw(4, 1, 1, 19), **usual).fixed()
+    yield sample(draw(1, 4, 26, 16), *keys, **{**usual, "causal_offset": 0}).fixed()
+    yield sample(draw(1, 4, 26, 16), *keys, Draw(BOOL)(4, 1, 1, 19), np.array(False), *band, **usual).fixed()
+    yield sample(draw(4, 4, 3, 16), *keys, draw(4, 4, 3, 19), **{**usual, "packs_queries": False}).fixed()
+
+
+def _packed_attention(
+    *inputs: Array, length: int, packs_queries: bool, scale: float, causal_offset: int | None, zero_masked_rows: bool
+) -> object:
+    query, key, value, starts, *masks = inputs
+    result = np.zeros((*query.shape[:3], value.shape[3]))
+    full = (len(starts) - 1, query.shape[1], length if packs_queries else query.shape[2], length)
+    for sentence, (first, last) in enumerate(pairwise(starts)):
+        keys = np.s_[:, :, first:last]
+        rows = keys if packs_queries else np.s_[sentence : sentence + 1]
+        own = [np.broadcast_to(it, full)[sentence, :, : query[rows].shape[2], : last - first] for it in masks]
+        if first < last:
+            result[rows] = (_banded_attention if len(own) == 4 else _attention)(
+                query[rows],
+                key[keys],
+                value[keys],
+                *own,
+                scale=scale,
+                causal_offset=causal_offset,
+                zero_masked_rows=zero_masked_rows,
+            )
+    return result
 
 
 _LINE = op.Geometry(strides=(2,), dilations=(1,), before=(1,), after=(2,))
@@ -248,6 +283,7 @@ CASES = (
     Case(op.matmul, FLOATS | {INT32, INT64}, _products, np.matmul),
     Case(op.attention, FLOATS, _attentions, _attention),
     Case(op.banded_attention, FLOATS, _banded_attentions, _banded_attention),
+    Case(op.packed_attention, FLOATS, _packed_attentions, _packed_attention),
     Case(op.convolution, FLOATS | {INT32}, _convolutions, _convolution),
     Case(op.transposed_convolution, FLOATS, _transposed_convolutions, _transposed_convolution),
     Case(

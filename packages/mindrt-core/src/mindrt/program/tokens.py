@@ -1,0 +1,40 @@
+"""Reads a padding mask on the host, before anything is launched: which tokens are computed, and where each will lie."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mindrt.ir import Array
+from mindrt.program.rows import FindTokens
+
+
+class Tokens(NamedTuple):
+    """The results of the operator `find_tokens`."""
+
+    positions: Array
+    slots: Array
+    starts: Array
+
+
+def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
+    sentences, length = mask.shape
+    if np.count_nonzero(mask) == mask.size:
+        positions = np.arange(mask.size, dtype=np.int64)
+        return Tokens(positions, positions.reshape(mask.shape), np.arange(sentences + 1, dtype=np.int64) * length)
+    kept = mask == 1
+    whole = (kept != (mask != 0)).any(axis=1)
+    if rule.keeps_empty:
+        whole |= ~kept.any(axis=1)
+    for position in rule.read:
+        whole |= ~kept[:, position]
+    for array in numbers:
+        whole |= ~np.isfinite(array).reshape(sentences, -1).all(axis=1)
+    kept[whole] = True
+    # The slot of a token that is left out is -1, and there must be a last token for that to name.
+    if not kept.any():
+        kept[0] = True
+    positions = np.flatnonzero(kept).astype(np.int64, copy=False)
+    slots = np.full(mask.size, -1, np.int64)
+    slots[positions] = np.arange(positions.size)
+    starts = np.searchsorted(positions, np.arange(sentences + 1) * length).astype(np.int64, copy=False)
+    return Tokens(positions, slots.reshape(mask.shape), starts)
