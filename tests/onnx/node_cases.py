@@ -24,7 +24,8 @@ UNMATCHABLE = {
     r"test_bernoulli.*": "a random draw: the expected values are from NumPy's generator",
     r"test_training_dropout(_default)?(_mask)?": "a random draw: the expected mask is from NumPy's generator",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts what ceil_mode reaches past the padding as padding, which onnxruntime and PyTorch do not"
+        "the specification contradicts it: it has no pads, yet counts what ceil_mode reaches past the end as padding. "
+        "onnxruntime and PyTorch do not"
     ),
 }
 """Cases that run, and whose values are not held to. Their types and shapes are still checked."""

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import mindrt
+from mindrt.compat import onnxruntime as stand_in
 from tests import least_backend
-from tests.onnx.making import model
+from tests.onnx.making import model, peer
 
 LABELLING = """g (float[n, 3] scores, string[n] names) => (labels, both, first) <string[3] classes = {"a", "é", ""}> {
   best = ArgMax <axis = 1, keepdims = 0> (scores)
@@ -61,3 +62,12 @@ def test_a_device_that_stores_no_strings_leaves_them_to_the_host():
     loaded = mindrt.load(model(LABELLING), device="least", plugins=[least_backend])
     check_labels(loaded)
     assert "it stores no string" in loaded.explain()
+
+
+def test_the_stand_in_spells_out_what_is_no_string_as_onnxruntime_does():
+    source, feeds = (
+        model("g (string[n] x) => (y) { y = Identity (x) }"),
+        {"x": np.array(["a", np.nan, None, 1], object)},
+    )
+    (found,) = stand_in.InferenceSession(source.SerializeToString()).run(None, feeds)
+    np.testing.assert_array_equal(found, *peer(source, feeds), strict=True)

@@ -8,7 +8,9 @@ import numpy as np
 
 from mindrt.backend import Array, DType, KernelError, TensorType, dtypes
 from mindrt.backend import operators as op
-from mindrt_cpu.numpy_kernels.table import kernel
+from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS
+
+_FEW_ROWS = 16
 
 
 def _sequence_in(box: Array) -> tuple[Array, ...]:
@@ -22,54 +24,52 @@ def _index(position: Array, count: int, *, past_end: bool = False) -> int:
     return index + count if index < 0 else index
 
 
-@kernel(op.box_sequence)
+@NUMPY_KERNELS.register(op.box_sequence)
 def box_sequence(*tensors: Array) -> Array:
     return dtypes.boxed(tuple(map(np.array, tensors)))
 
 
-@kernel(op.box_rows)
+@NUMPY_KERNELS.register(op.box_rows)
 def box_rows(data: Array, shapes: Array) -> Array:
     rows = (data[index, *map(slice, shape), ...] for index, shape in enumerate(shapes.tolist()))
     return box_sequence(*rows)
 
 
-@kernel(op.box_optional)
+@NUMPY_KERNELS.register(op.box_optional)
 def box_optional(present: Array, content: Array) -> Array:
     if not present.item():
         return dtypes.boxed(None)
     return dtypes.boxed(dtypes.content_of(content) if content.dtype == dtypes.BOX else np.array(content))
 
 
-@kernel(op.box_maps)
+@NUMPY_KERNELS.register(op.box_maps)
 def box_maps(x: Array, *, vocabulary: op.Vocabulary) -> Array:
-    # Copying a dict and filling it by columns is twice as fast as building each from its row.
+    if len(x) <= max(len(vocabulary.keys), _FEW_ROWS):
+        return dtypes.boxed([*map(dict, map(zip, repeat(vocabulary.keys.tolist()), x.tolist()))])
+    # Copying a dict and filling it by columns takes less time than building each from its row.
     maps = list(map(dict.copy, repeat(vocabulary.positions, len(x))))
-    if len(x) < len(vocabulary.keys):
-        for each, row in zip(maps, x.tolist(), strict=True):
-            each.update(zip(vocabulary.keys.tolist(), row, strict=True))
-    else:
-        for key, column in vocabulary.positions.items():
-            deque(map(setitem, maps, repeat(key), x[:, column].tolist()), maxlen=0)
+    for key, column in vocabulary.positions.items():
+        deque(map(setitem, maps, repeat(key), x[:, column].tolist()), maxlen=0)
     return dtypes.boxed(maps)
 
 
-@kernel(op.box_is_present)
+@NUMPY_KERNELS.register(op.box_is_present)
 def box_is_present(box: Array) -> Array:
     return np.array(dtypes.content_of(box) is not None)
 
 
-@kernel(op.box_length)
+@NUMPY_KERNELS.register(op.box_length)
 def box_length(box: Array) -> Array:
     return np.array(len(_sequence_in(box)), np.int64)
 
 
-@kernel(op.box_element)
+@NUMPY_KERNELS.register(op.box_element)
 def box_element(box: Array, position: Array) -> Array:
     elements = _sequence_in(box)
     return dtypes.boxed(elements[_index(position, len(elements))])
 
 
-@kernel(op.box_inserted)
+@NUMPY_KERNELS.register(op.box_inserted)
 def box_inserted(box: Array, x: Array, position: Array | None = None) -> Array:
     elements = _sequence_in(box)
     index = len(elements) if position is None else _index(position, len(elements), past_end=True)
@@ -78,14 +78,14 @@ def box_inserted(box: Array, x: Array, position: Array | None = None) -> Array:
     return dtypes.boxed((*elements[:index], np.array(x), *elements[index:]))
 
 
-@kernel(op.box_erased)
+@NUMPY_KERNELS.register(op.box_erased)
 def box_erased(box: Array, position: Array) -> Array:
     elements = _sequence_in(box)
     index = _index(position, len(elements))
     return dtypes.boxed(elements[:index] + elements[index + 1 :])
 
 
-@kernel(op.box_joined)
+@NUMPY_KERNELS.register(op.box_joined)
 def box_joined(box: Array, *, axis: int, new_axis: bool) -> Array:
     try:
         return dtypes.boxed((np.stack if new_axis else np.concatenate)(_sequence_in(box), axis))
@@ -100,14 +100,14 @@ def _tensor_in(box: Array) -> Array | None:
     return content
 
 
-@kernel(op.box_kind)
+@NUMPY_KERNELS.register(op.box_kind)
 def box_kind(box: Array) -> Array:
     tensor = _tensor_in(box)
     dtype, rank = (dtypes.FLOAT32, 1) if tensor is None else (tensor.dtype, tensor.ndim)
     return np.array([op.BOXED_DTYPES.index(dtype), rank], np.int64)
 
 
-@kernel(op.unbox)
+@NUMPY_KERNELS.register(op.unbox)
 def unbox(box: Array, *, dtype: DType, shape: tuple[int | None, ...]) -> Array:
     tensor = _tensor_in(box)
     if tensor is None:
@@ -119,7 +119,7 @@ def unbox(box: Array, *, dtype: DType, shape: tuple[int | None, ...]) -> Array:
     return np.array(tensor, order="C")
 
 
-@kernel(op.unbox_map)
+@NUMPY_KERNELS.register(op.unbox_map)
 def unbox_map(box: Array, *, key: DType, value: DType) -> tuple[Array, Array]:
     entries = dtypes.content_of(box) or {}
     return np.array(list(entries), key), np.array(list(entries.values()), value)

@@ -1,5 +1,7 @@
 """Kernels that read or write at positions held in tensors."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from mindrt.backend import Array, KernelError
@@ -18,6 +20,10 @@ def checked(indices: Array, size: int) -> Array:
 
 @kernel(op.take)
 def take(x: Array, indices: Array, *, axis: int) -> Array:
+    # NumPy checks the indices by itself, in less time, unless it has nothing to copy.
+    with suppress(IndexError):
+        if x.size:
+            return x.take(indices, axis)
     return x.take(checked(indices, x.shape[axis]), axis)
 
 

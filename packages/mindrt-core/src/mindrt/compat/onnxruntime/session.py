@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
+import numpy as np
+
 from mindrt.compat.onnxruntime.binding import IOBinding
 from mindrt.compat.onnxruntime.descriptions import ModelMetadata, NodeArg, describe_model, describe_tensors
 from mindrt.compat.onnxruntime.loading import load_model
@@ -19,7 +21,7 @@ from mindrt.compat.onnxruntime.providers import CPU, Provider, ProviderOptions, 
 from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
 from mindrt.compat.onnxruntime.values import OrtValue
 from mindrt.errors import InputError, MindrtError
-from mindrt.ir import Array
+from mindrt.ir import Array, dtypes
 from mindrt.model import Model
 from mindrt.observers import Profiler
 from mindrt.serving.feeds import overridden_by
@@ -162,6 +164,7 @@ class InferenceSession:
         self._overridable_initializers = describe(signature.optional)
         self._model_meta = describe_model(signature)
         self._shared_sizes = shared_sizes(signature.inputs)
+        self._string_inputs = [name for name, type in signature.inputs.items() if type.dtype is dtypes.STRING]
 
     def _prepare(self, input_feed: Feeds) -> tuple[Model, Feeds]:
         feeds = {
@@ -169,6 +172,10 @@ class InferenceSession:
             for name, feed in input_feed.items()
             if feed is not None
         }
+        for name in self._string_inputs:
+            if isinstance(feed := feeds.get(name), np.ndarray) and feed.dtype == object:
+                # A missing value in a column of pandas thus becomes "nan", which is how skl2onnx writes that category.
+                feeds[name] = np.fromiter(map(_as_text, feed.flat), object, feed.size).reshape(feed.shape)
         if disagree(self._shared_sizes, feeds):
             self._model = without_size_names(self._model)
             self._shared_sizes = []
@@ -186,6 +193,10 @@ class InferenceSession:
         if run_options._entries.get(_SHRINK):
             model.trim()
         return _in_order(results, names)
+
+
+def _as_text(element: object) -> str | bytes:
+    return element if isinstance(element, bytes) else str(element)
 
 
 def _in_order(results: Mapping[str, Item], names: Sequence[str] | None) -> list[Item]:

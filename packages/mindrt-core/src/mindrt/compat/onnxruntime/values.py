@@ -12,7 +12,7 @@ import mindrt
 from mindrt.compat.onnxruntime.element_types import ElementType, code_of, dtype_of, type_name
 from mindrt.device.foreign import as_array
 from mindrt.errors import InputError, UnsupportedError
-from mindrt.ir import Array, DType
+from mindrt.ir import Array, DType, dtypes
 
 
 class OrtValue:
@@ -39,7 +39,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Array, /) -> OrtValue:
-        return cls(as_array(data))
+        return cls(as_array(data, among=dtypes.STORABLE))
 
     @classmethod
     def _at(cls, address: int, shape: Sequence[int], element_type: ElementType, device_type: str) -> OrtValue:
@@ -47,6 +47,8 @@ class OrtValue:
         if device_type.lower() != "cpu":
             raise UnsupportedError(f"mindrt takes no raw pointers to {device_type} memory: bind an OrtValue instead.")
         dtype = dtype_of(element_type)
+        if dtype.hasobject:
+            raise UnsupportedError("mindrt takes no raw pointers to strings: bind an OrtValue instead.")
         size = math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0 or (size and not address):
             raise InputError(f"there can be no buffer of shape {list(shape)} at the address {address}.")
@@ -82,7 +84,7 @@ class OrtValue:
                 f"cannot write {source.dtype}{list(source.shape)} into a value of {self._data.dtype}{self.shape()}."
             )
         if isinstance(self._data, np.ndarray):
-            self._data[...] = as_array(source)
+            self._data[...] = as_array(source, among=dtypes.STORABLE)
         else:  # Tensors are immutable, so this value takes a new one.
             self._data = mindrt.tensor(source, device=self._data.device)
 
