@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mindrt.backend import Dim
-from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, Pointer, Type, Value, ceil_divide, minimum
+from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, Pointer, Type, Value, ceil_divide, maximum, minimum, select
 from mindrt_cpu.native.products import pairs
 from mindrt_cpu.native.products.blocks import (
+    BLOCK_COLUMNS,
     BLOCK_DEPTH,
     BLOCK_ROWS,
     Block,
@@ -24,7 +25,14 @@ from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, list_posi
 from mindrt_cpu.native.windows.patches import copy_patches, depths_in_a_word, runs
 from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow
 
-_PANELS_FOR_A_COPY = 8
+_PANELS_FOR_A_COPY = 4
+_CHUNKS_PER_THREAD = 4
+_LEAST_ROWS = 32
+"""In a block that is made smaller for the sake of balance. Each block reads all its weights anew."""
+_LEAST_WORK = 100_000
+"""Multiply-adds that are worth handing to another thread."""
+_LEAST_STEPS = 16
+"""The epilogue of a result takes about as long as so many."""
 
 
 class Patches(enum.Enum):
@@ -106,12 +114,30 @@ class DirectConvolution:
         if self.shallow:
             return split_shallow(k, groups, rows, columns, steps), None
         depths = DepthSplit(k, [groups], rows, columns, steps)
-        if self.patches is Patches.IN_PLACE:
-            return depths.split()
-        # Each chunk copies its rows, so it takes many columns, as long as that leaves every thread a chunk.
-        sharers = ceil_divide(k.threads, groups * ceil_divide(rows, BLOCK_ROWS))
-        least_panels = minimum(ceil_divide(columns, sharers * k.target.panel_width), _PANELS_FOR_A_COPY)
-        return depths.split(least_panels)
+        return depths.split() if self.patches is Patches.IN_PLACE else _split_copied(k, depths)
+
+
+def _split_copied(k: KernelCode, depths: DepthSplit) -> tuple[Block, DepthSegment]:
+    """Each chunk copies its rows, so it takes many columns. Chunks are then few, and must be equal to end together."""
+    (groups,) = depths.batch
+    tile_rows = k.target.tile_rows
+    width = k.target.panel_width
+    tiles = ceil_divide(depths.rows, tile_rows)
+    panels = ceil_divide(depths.columns, width)
+    work = depths.rows * panels * width * maximum(depths.segments.size, _LEAST_STEPS)
+    wanted = minimum(ceil_divide(k.threads * _CHUNKS_PER_THREAD, groups), ceil_divide(work, _LEAST_WORK))
+
+    row_blocks = ceil_divide(tiles, BLOCK_ROWS // tile_rows)
+    for_each_thread = ceil_divide(row_blocks, k.threads) * k.threads
+    row_blocks = select(depths.rows >= for_each_thread * _LEAST_ROWS, for_each_thread, row_blocks)
+    # Fewer panels than repay a copy are still better than an idle thread.
+    most_parts = maximum(panels // _PANELS_FOR_A_COPY, minimum(ceil_divide(k.threads, groups * row_blocks), panels))
+    parts = maximum(minimum(ceil_divide(wanted, row_blocks), most_parts), ceil_divide(panels, BLOCK_COLUMNS // width))
+
+    segment, group, row_block, part = k.split(depths.segments.chunks, groups, row_blocks, parts)
+    top, bottom = (minimum(tiles * it // row_blocks * tile_rows, depths.rows) for it in (row_block, row_block + 1))
+    left, right = (minimum(panels * it // parts * width, depths.columns) for it in (part, part + 1))
+    return Block([group], top, bottom - top, left, right - left), DepthSegment(depths, [group], segment)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ _MOST_WEIGHTS = 48_000
 """In a chunk. Every tile of rows reads them all, so they must stay in the level-2 cache."""
 _LEAST_WORK = 100_000
 """Multiply-adds that are worth handing to another thread."""
-_CHUNKS_PER_THREAD = 8
+_CHUNKS_PER_THREAD = 16
 _TILES_AHEAD = 2
 
 
