@@ -1,5 +1,7 @@
 """Products whose rows are rounded to bytes at run time: `precision="int8"`, and blocks of few bits."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,38 @@ def test_pairs_of_the_largest_bytes_do_not_saturate():
     weights[:, 0] = np.where(np.arange(64) % 2, 0, 1) * np.random.default_rng(0).choice((-1, 1), 64)
     x = np.ascontiguousarray(weights.T)
     np.testing.assert_allclose(np.diag(in_bytes(weights, tiles="avx2")(x)), np.diag(x @ weights), rtol=0.02)
+
+
+@pytest.mark.parametrize("tiles", ["avx2", pytest.param("avx512", marks=pytest.mark.slow)])
+def test_runs_of_the_largest_bytes_do_not_overflow(tiles):
+    """Each row is a column. Once rotated they have one magnitude throughout, or in a few channels and nothing else."""
+    signs = np.random.default_rng(0).choice((-1, 1), (64, 1))
+    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
+    rotated_columns = np.sign(normal(64, 64))
+    rotated_columns[:, :16] *= np.arange(64)[:, None] < np.arange(4, 68, 4)
+    rotated_columns[:, 16:32] *= np.arange(64)[:, None] % 4 == 0
+    weights = np.float32(signs * hadamard @ rotated_columns)
+    x = np.concatenate([weights.T, -weights.T])
+    run = in_bytes(weights, tiles=tiles)
+    assert error(run(x), x.astype(float) @ weights) < ERROR
+    # A few rows take the plain tile, which widens each pair.
+    np.testing.assert_array_equal(run(x), np.concatenate([run(few) for few in np.split(x, 64)]))
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_after_bytes_is_cheaper_but_close(approximate):
+    """Rows of zeros leave the bias as it is."""
+    bias = np.float32([*np.linspace(-9, 9, 1001), -1e6, 1e6, -1e30, 1e30, np.inf, np.nan])
+    weights = normal(32, len(bias))
+
+    def layer(x):
+        return op.gelu(op.add(op.matmul(x, weights), bias), approximate=approximate)
+
+    rough, exact = (
+        runner(layer, "float32[m, 32]", precision=it)(np.zeros((1, 32), np.float32)) for it in ("int8", None)
+    )
+    np.testing.assert_allclose(rough, exact, rtol=0, atol=7e-4 if approximate else 2e-4)
+    assert np.abs(rough[0, :1001] - exact[0, :1001]).max() > 1e-5
 
 
 def blocks(bits, block, depth, zeros, dtype=np.float32):

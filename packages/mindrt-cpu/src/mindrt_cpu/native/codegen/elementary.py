@@ -25,6 +25,9 @@ _ROUGH_EXP = (1.0, 0.999999708, 0.499991496, 0.166676362, 0.04189793, 0.00829031
 _SIN = (-0.166666594, 0.00833306294, -0.000198093447, 2.60517766e-06)
 _ERF_NUMERATOR = (1.12837915, 0.19040656, 0.052748739, 0.00376562169, 0.000284882954, 2.05008826e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076161, 0.114109153, 0.0149692263, 0.00116253687, 3.80917369e-05)
+_ROUGH_NORMAL = (
+    0.397988883, -0.0647259555, 0.00884444441, -0.000829367515, 4.95871257e-05, -1.68298831e-06, 2.4472897e-08
+)  # fmt: skip
 _TANH_NUMERATOR = (1.0, 0.133797216, 0.00349403874, 2.05835447e-05, 1.33191499e-08)
 _TANH_DENOMINATOR = (1.0, 0.467130368, 0.0258710894, 0.000328309944, 7.76205343e-07)
 
@@ -95,6 +98,11 @@ def erf(x: Value) -> Value:
     if x.type.scalar != FLOAT32:
         return from_library("erf", x)
     return _saturating(x, 3.92, _ERF_NUMERATOR, _ERF_DENOMINATOR)
+
+
+def rough_gelu(x: Value) -> Value:
+    """Within 2e-4 for float32, in half the instructions. The polynomial grows for ever, so the gate ends at 0 and 1."""
+    return x * clamp(multiply_add(x, _polynomial(x * x, _ROUGH_NORMAL), 0.5), 0.0, 1.0)
 
 
 def tanh(x: Value) -> Value:

@@ -89,7 +89,9 @@ def _passing_nan(extreme: Callable[[Value, Value], Value]) -> Callable[[Value, V
     return lambda a, b: select(b.differs(b), b, extreme(a, b))
 
 
-def _gelu(x: Value, *, approximate: bool) -> Value:
+def _gelu(x: Value, *, approximate: bool, rough: bool = False) -> Value:
+    if rough:
+        return elementary.rough_gelu(x)
     if approximate:
         gate = elementary.tanh(x * multiply_add(x * x, 0.044715, 1) * math.sqrt(2 / math.pi))
     else:

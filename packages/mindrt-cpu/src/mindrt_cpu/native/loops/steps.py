@@ -221,6 +221,17 @@ class Epilogue:
 
     body: Body
 
+    def roughened(self) -> Epilogue:
+        """With a cheaper GELU, for results whose own error is far larger than that one's."""
+
+        def rough(step: loops.Step) -> loops.Step:
+            if isinstance(step, loops.Compute) and step.operator is op.gelu and step.dtype == dtypes.FLOAT32:
+                return replace(step, attributes=(*step.attributes, ("rough", True)))
+            return step
+
+        nest = self.body.nest
+        return Epilogue(replace(self.body, nest=replace(nest, steps=tuple(map(rough, nest.steps)))))
+
     def prefetch(self, k: KernelCode, position: Sequence[Value]) -> None:
         """Ask for the memory that `finish` will stream through. What every row reads is in the cache already."""
         body, point = self.body, Point(k, self.body, dict(enumerate(position)))

@@ -62,6 +62,22 @@ class Results(Protocol):
         """Take the first `count` lanes of `sums`, which are a row's results from `column` on."""
 
 
+class Multiply(Protocol):
+    """`multiply_panel`, or another way to its sums."""
+
+    def __call__(
+        self,
+        sums: Pointer,
+        left: Rows,
+        panel: Pointer,
+        rows: Index,
+        depth: Index,
+        *,
+        accumulate: Index,
+        lookahead: Lookahead | None,
+    ) -> None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class PackedPanels:
     """One matrix as the `Packer` left it, with `depth` steps."""
@@ -113,6 +129,7 @@ def multiply_block(
     right: Panels,
     results: Results,
     most_steps: int = BLOCK_DEPTH,
+    tile: Multiply = multiply_panel,
 ) -> None:
     """Compute a block. `left(start, length)` gives its rows for up to `most_steps` from depth `start`."""
     width, end = k.target.panel_width, block.first_column + block.columns
@@ -129,7 +146,7 @@ def multiply_block(
             )
             panel = right.panel(column, count, span.start, span.length)
             sums = room.cast(sum_type(panel.element)) + place
-            _multiply_strips(block, span, rows, panel, upcoming, sums, results, (column, count))
+            _multiply_strips(block, span, rows, panel, upcoming, sums, results, (column, count), tile)
 
 
 def multiply_columns(
@@ -181,6 +198,7 @@ def _multiply_strips(
     room: Pointer,
     results: Results,
     columns: tuple[Value, Value],
+    tile: Multiply = multiply_panel,
 ) -> None:
     """All of a block's rows times one panel, whose first column and number of them are `columns`."""
     k, (column, count) = panel.code, columns
@@ -190,7 +208,7 @@ def _multiply_strips(
         with k.when(span.is_last), k.loop(0, height) as row:
             results.prefetch(block.first_row + first + row, column)
         lookahead = _share_of(upcoming, block.rows, first, span.length) if upcoming else None
-        multiply_panel(sums, rows.after(first), panel, height, span.length, accumulate=span.start, lookahead=lookahead)
+        tile(sums, rows.after(first), panel, height, span.length, accumulate=span.start, lookahead=lookahead)
         with k.when(span.is_last), k.loop(0, height) as row:
             results.finish(block.first_row + first + row, column, (sums + row * width).load(width), count)
 

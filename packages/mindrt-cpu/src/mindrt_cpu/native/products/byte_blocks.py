@@ -248,7 +248,7 @@ class ByteBlockProduct:
             panel = k.memory(self.panels) + column * (self.blocks * self.format.panel_record(1))
             with k.loop(0, block.rows) as row:
                 (sums + row * width).store(k.constant(0, FLOAT32.times(width)))
-                results.prefetch(block.first_row + row, column)
+                results.prefetch_panel(block.first_row + row, column)
             with k.when(block.rows <= _MOST_THIN_ROWS):
                 self._multiply_thin(k, sums, left, block.rows, panel)
             with k.otherwise():

@@ -112,7 +112,7 @@ class _Corrected:
     results: BatchResults
 
     def prefetch(self, row: Value, column: Value) -> None:
-        self.results.prefetch(row, column)
+        self.results.prefetch_panel(row, column)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
         k, it, lanes = self.k, self.product, sums.type.lanes

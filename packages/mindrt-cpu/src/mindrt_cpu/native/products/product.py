@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from mindrt.backend import Dim, DType, dims, dtypes
-from mindrt_cpu.native.codegen import INT64, Pointer, Value, ceil_divide, clamp, minimum
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, INT64, Pointer, Value, ceil_divide, clamp, minimum
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.blocks import (
     BLOCK_DEPTH,
@@ -170,6 +170,11 @@ class BatchResults:
 
     def prefetch(self, row: Value, column: Value) -> None:
         self.epilogue.prefetch(self.k, (*self.batch, row, column))
+
+    def prefetch_panel(self, row: Value, column: Value) -> None:
+        """Every line of a panel's float32 results. Products of bytes are too quick to leave any to the processor."""
+        for offset in range(0, self.k.target.panel_width, CACHE_LINE // FLOAT32.itemsize):
+            self.prefetch(row, column + offset)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
         self.epilogue.finish(self.k, (*self.batch, row, column), sums, None if self.is_whole else count)

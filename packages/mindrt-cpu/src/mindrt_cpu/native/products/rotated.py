@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from mindrt.backend import Dim
-from mindrt_cpu.native.codegen import FLOAT32, INT8, INT32, Value, maximum, multiply_add, vector_of
+from mindrt_cpu.native.codegen import FLOAT32, INT8, INT32, Pointer, Value, intrinsic, maximum, multiply_add, vector_of
 from mindrt_cpu.native.loops.steps import Epilogue
-from mindrt_cpu.native.products import byte_dots
+from mindrt_cpu.native.products import byte_dots, short_runs
 from mindrt_cpu.native.products.blocks import Block, PackedPanels, multiply_block, split_product
 from mindrt_cpu.native.products.product import BatchResults
 from mindrt_cpu.native.products.rotated_weights import RotatedWeights, loss, rotate
 from mindrt_cpu.native.products.rounding import RowsToRound, byte_offset, magnitudes, rounded, scale_and_inverse
-from mindrt_cpu.native.products.tile import Rows
+from mindrt_cpu.native.products.tile import Rows, multiply_panel
 from mindrt_cpu.native.program import Description, Held, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
 
@@ -50,11 +50,26 @@ class RotateAndRound:
                 floats = _hadamard(floats)
                 (rotated + first).store(floats)
                 peaks.set(maximum(peaks, magnitudes(floats)))
-            scale, inverse = scale_and_inverse(peaks)
+            peak = peaks.folded(maximum)
+            if not k.target.dot_dtype:
+                peak = _raised_for_runs(peak, rotated, depth, span)
+            scale, inverse = scale_and_inverse(peak)
             self.scales.at(k, *position).store(scale)
             with k.loop(0, depth, span) as first:
                 numbers = rounded((rotated + first).load(span), inverse, byte_offset(k.target))
                 self.rows.target.at(k, *position, first).store(numbers.to(INT8))
+
+
+def _raised_for_runs(peak: Value, row: Pointer, depth: int, span: int) -> Value:
+    """The magnitude that is to become the largest byte, if no group of `short_runs` may have too large a norm."""
+    k = row.code
+    # Relative to the peak, the squares neither overflow nor vanish.
+    _, inverse = scale_and_inverse(peak)
+    squares = k.variable(k.constant(0, FLOAT32.times(span // 8)))
+    with k.loop(0, depth, span) as first:
+        squares.set(maximum(squares, short_runs.group_squares((row + first).load(span) * inverse)))
+    excess = intrinsic("sqrt", squares.folded(maximum)) * (1 / short_runs.ROW_NORM)
+    return magnitudes(peak.view(FLOAT32) * maximum(excess, 1))
 
 
 def _hadamard(floats: Value) -> Value:
@@ -79,7 +94,8 @@ class RotatedProduct:
         block = split_product(k, batch, rows, columns, steps)
         results = BatchResults(k, self.epilogue, block.batch, is_whole=self.shape[-1] % k.target.panel_width == 0)
         panels = PackedPanels(k.memory(self.weights.panels), steps)
-        multiply_block(k, block, steps, partial(self._rows, k, block), panels, _Scaled(k, self, results))
+        tile = multiply_panel if k.target.dot_dtype else short_runs.multiply_runs
+        multiply_block(k, block, steps, partial(self._rows, k, block), panels, _Scaled(k, self, results), tile=tile)
 
     def _rows(self, k: KernelCode, block: Block, start: Value, length: Value) -> Rows:
         words = self.left.at(k, *block.batch, block.first_row).cast(INT32)
@@ -95,7 +111,7 @@ class _Scaled:
     results: BatchResults
 
     def prefetch(self, row: Value, column: Value) -> None:
-        self.results.prefetch(row, column)
+        self.results.prefetch_panel(row, column)
 
     def finish(self, row: Value, column: Value, sums: Value, count: Value) -> None:
         k, weights = self.k, self.product.weights
@@ -112,7 +128,7 @@ def _describe(site: Site) -> list[Description]:
     scales = site.workspace(FLOAT32, site.shape[:-1])
     return [
         RotateAndRound(RowsToRound(site.shape[:-1], depth, left.view, numbers), scales, weights.span, weights.factors),
-        RotatedProduct(site.shape, numbers, scales, weights, site.epilogue()),
+        RotatedProduct(site.shape, numbers, scales, weights, site.epilogue().roughened()),
     ]
 
 

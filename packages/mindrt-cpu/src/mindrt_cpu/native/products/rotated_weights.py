@@ -9,11 +9,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt.backend import Array, Dim, dtypes
-from mindrt_cpu.native.codegen import FLOAT32, INT8, INT32, Pointer, Value, ceil_divide, maximum, minimum
+from mindrt_cpu.native.codegen import (
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    Pointer,
+    Value,
+    ceil_divide,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from mindrt_cpu.native.codegen.dots import PAIR_BOUND
 from mindrt_cpu.native.products.packing import Packer, allocate_weights, view_of
 from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.rounding import LARGEST_BYTE, byte_offset, rounded
+from mindrt_cpu.native.products.short_runs import RUN_STEPS, WEIGHT_NORM
 from mindrt_cpu.native.products.tile import FOUR_BYTES
 from mindrt_cpu.native.program import Held, KernelCode, Passed, View
 
@@ -108,13 +122,18 @@ class _Rotate:
         (panel,) = k.split(ceil_divide(k.size(self.columns), width))
         column = panel * width
         scales = k.variable(k.constant(_LEAST_SCALE, FLOAT32.times(width)))
-        with self._steps(k, column) as (_, four):
+        groups = [k.variable(k.constant(0, FLOAT64.times(width))) for _ in range(2)]
+        with self._steps(k, column) as (step, four):
             for floats in four:
                 scales.set(maximum(scales, abs(floats) / LARGEST_BYTE))
             if not k.target.dot_dtype:
-                # Each of a pair may be rounded up by a half.
-                for pair in (four[0] + four[1], four[2] + four[3]):
-                    scales.set(maximum(scales, abs(pair) / (PAIR_BOUND - 1)))
+                for squares, first, second in zip(groups, four[::2], four[1::2], strict=True):
+                    # Each of a pair may be rounded up by a half.
+                    scales.set(maximum(scales, abs(first + second) / (PAIR_BOUND - 1)))
+                    squares.set(select((step % RUN_STEPS).equals(0), 0, squares))
+                    for wide in (first.to(FLOAT64), second.to(FLOAT64)):
+                        squares.set(multiply_add(wide, wide, squares))
+                    scales.set(maximum(scales, intrinsic("sqrt", squares).to(FLOAT32) / WEIGHT_NORM))
         (k.memory(result.scales) + column).store(scales)
         inverse, sums = 1 / scales, k.variable(k.constant(0, INT32.times(width)))
         words = (k.memory(result.panels).cast(INT8) + column * k.size(result.depth)).cast(INT32)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import (
+    CACHE_LINE,
     FLOAT32,
     INT32,
     UINT8,
@@ -28,6 +29,7 @@ from mindrt_cpu.native.target import Target
 
 LARGEST_BYTE = 127
 _CHUNK_ELEMENTS = 8192
+_ELEMENTS_AHEAD = 1024
 _LEAST_PEAK = 2.0**-120
 """The reciprocal of a smaller one could overflow."""
 _ROUNDER = 1.5 * 2**23
@@ -57,6 +59,9 @@ class RowsToRound:
         """Floats from `first` on, which is a multiple of `lanes`. Those past the row's end are zeros."""
         start = self.source.at(k, *position, first)
         stride = k.stride(self.source.strides[-1])
+        if self.source.strides[-1] == 1:
+            for offset in range(0, lanes, CACHE_LINE // start.element.itemsize):
+                (start + _ELEMENTS_AHEAD + offset).prefetch()
         if self.depth % lanes == 0:
             return start.load(lanes, stride)
         count = minimum(self.depth - first, lanes)
