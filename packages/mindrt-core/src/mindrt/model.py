@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from mindrt.hooks.records import Source
     from mindrt.program.report import Report
     from mindrt.program.table import Program
-    from mindrt.serving.state import State, Turn
+    from mindrt.serving.state import State
+    from mindrt.serving.turn import Turn
 
 Results: TypeAlias = dict[str, Any]
 """Arrays or Tensors, as the run's `to_host` decides."""
@@ -149,10 +150,14 @@ class Model:
 
         `initial` has the first values. An input of a fixed shape that it leaves out starts as zeros.
         """
-        from mindrt.serving.state import new_state
+        from mindrt.serving.state import Carrying, State
 
-        self._served()
-        return new_state(self._runner, self._signature, follows, {} if initial is None else initial)
+        build = self._served().build
+        carrying = Carrying(self._runner, build.signature, build.program, follows, {} if initial is None else initial)
+        if carrying.in_rooms:
+            variant = Variant(in_rooms=carrying.in_rooms)
+            self._variants.get(variant, partial(self._compile, variant))
+        return State(carrying, carrying.initial)
 
     def run(
         self,
@@ -278,9 +283,9 @@ class Model:
         return self._compiler
 
     def _turn_on(self, state: State) -> Turn:
-        from mindrt.serving.state import Turn
+        from mindrt.serving.turn import Turn
 
-        return Turn.of(state, self._runner)
+        return Turn(state, self._runner)
 
     def _request(
         self,
@@ -305,28 +310,31 @@ class Model:
     def _serve(self, request: _Request, context: OpContext) -> dict[str, Result]:
         compiler = self._open_compiler()
         main = self._served()
-        turn = request.turn
-        outputs = turn.computed_for(request.outputs, self._all_outputs) if turn else request.outputs
 
-        def start(must_compile: bool) -> tuple[ActorSet, list[DeviceTensor]]:
+        def choose(variant: Variant, must_compile: bool) -> _Served:
             nonlocal main
             if must_compile:
                 main = main.successor.get(None, partial(self._replace, main), context.check)
-            served = main
-            if request.variant != PLAIN:
-                served = self._variants.get(request.variant, partial(self._compile, request.variant), context.check)
-            if turn:
-                inputs = turn.inputs_for(served.build.signature, served.build.program, request.feeds)
-            else:
-                inputs = self._upload(served.build, [request.feeds.get(name) for name in served.build.signature.inputs])
-            return served.actors_for(outputs, context), inputs
+            if variant == PLAIN:
+                return main
+            return self._variants.get(variant, partial(self._compile, variant), context.check)
 
-        if turn:
-            places = {name: place for place, name in enumerate(outputs)}
-            returned = [places[name] for name in request.outputs]
-            kept = [places[name] for name in turn.carrying.follows.values()]
-            results, own = self._runner.run_and_keep(context, start, request.observers, request.to_host, returned, kept)
-            turn.propose(own)
+        def start(must_compile: bool) -> tuple[ActorSet, list[DeviceTensor]]:
+            served = choose(request.variant, must_compile)
+            feeds = [request.feeds.get(name) for name in served.build.signature.inputs]
+            return served.actors_for(request.outputs, context), self._upload(served.build, feeds)
+
+        def choose_for_state(
+            in_rooms: frozenset[str], outputs: tuple[str, ...], must_compile: bool
+        ) -> tuple[Signature, ActorSet]:
+            served = choose(request.variant._replace(in_rooms=in_rooms), must_compile)
+            return served.build.signature, served.actors_for(outputs, context)
+
+        if request.turn:
+            from mindrt.serving.turn import Order
+
+            order = Order(request.feeds, request.outputs, request.observers, request.to_host, request.variant != PLAIN)
+            results = request.turn.run(order, choose_for_state, context)
         else:
             results = self._runner.run(context, start, request.observers, request.to_host)
         compiler.keep(main.build)

@@ -63,6 +63,8 @@ class Operator:
     """False keeps it whole on constant inputs, for backends that work on the compact form."""
     factors: int = field(default=0, kw_only=True)
     """For a product, how many of its first inputs are multiplied and summed. An input after those is a mask."""
+    overwrites: bool = field(default=False, kw_only=True)
+    """Its result is its first input, changed in place. That must be an input of the graph that nothing else reads."""
     decomposition: Decomposition | None = None
     """Builds the same result from other operators. It may return None for a node that it cannot express."""
     element_rule: Callable[..., Array | Dim | None] | None = None
@@ -119,6 +121,9 @@ def operator(
     reads_values: bool = False,
     folds: bool = True,
     factors: int = 0,
+    overwrites: bool = False,
 ) -> Callable[[TypeRule], Operator]:
     """Define an operator by its type rule, whose signature also declares its inputs and attributes."""
-    return lambda rule: Operator(rule.__name__, rule, fusion, effects, random, reads_values, folds, factors=factors)
+    return lambda rule: Operator(
+        rule.__name__, rule, fusion, effects, random, reads_values, folds, factors=factors, overwrites=overwrites
+    )

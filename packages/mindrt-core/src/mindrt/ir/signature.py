@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mindrt.ir import dtypes
+from mindrt.ir.caches import Cache
 from mindrt.ir.dtypes import DType
 from mindrt.ir.expressions import Symbol
 from mindrt.ir.types import ValueType, format_type
@@ -80,3 +81,5 @@ class Signature:
     """What else the file says of itself, such as its producer's name."""
     written_shapes: Mapping[str, tuple[int | str | None, ...]] = field(default_factory=dict)
     """Of the inputs and outputs as the file has them, right or wrong. A size that it names "?" is still "?"."""
+    caches: tuple[Cache, ...] = ()
+    """The inputs that a state can extend in place."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +27,8 @@ class Variant(NamedTuple):
 
     overridden: frozenset[str] = frozenset()
     unfused: bool = False
+    in_rooms: frozenset[str] = frozenset()
+    """The caches that a state extends in place."""
 
 
 PLAIN = Variant()
@@ -91,11 +94,19 @@ class ModelCompiler:
         return build
 
     def compile(self, variant: Variant, like: Program | None = None) -> Build:
+        entry = self._cached.for_rooms(variant.in_rooms) if self._cached and variant.in_rooms else None
+        if entry and (saved := entry.open()):
+            return Build(saved.signature, link(saved.program), None)
         signature, program, built = self.compile_call(variant, like)
+        if self._cached and variant.in_rooms:
+            # Saving the plain build has said why the folder takes nothing, if it does not.
+            with suppress(UnsupportedError, OSError):
+                self._cached.for_rooms(variant.in_rooms).save(signature, program)
         return Build(signature, link(program), built)
 
     def compile_call(self, variant: Variant, like: Program | None) -> tuple[Signature, Program, BuiltGraph]:
         """From the source. It gets the any-type variants that the program `like` has."""
+        from mindrt.compiler.caches import with_caches
         from mindrt.compiler.pipeline import Compiler
         from mindrt.compiler.templates import specialise_like
         from mindrt.hooks.records import ImportContext
@@ -104,6 +115,7 @@ class ModelCompiler:
         context = ImportContext(compiler.options, compiler.folder, self.setup.registry.operators, variant.overridden)
         try:
             graph, signature = self.source.build(context)
+            graph, signature = with_caches(graph, signature, variant.in_rooms, self.setup.device, compiler.folder)
             built = compiler.compile(graph, consume=True, outermost=True)
             program = compiler.tabulate(built)
             if like:

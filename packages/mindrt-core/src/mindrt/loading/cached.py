@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,6 +38,12 @@ class CachedModel:
         self._identity = digest_text(self._content.digest, settings)
         self._external: Mapping[str, str] | None = None
         """The digests of the external data of the program that has been opened or compiled."""
+
+    def for_rooms(self, caches: Collection[str]) -> CachedModel:
+        """The entry of the same model's program that extends these caches in place."""
+        entry = copy(self)
+        entry._identity = digest_text(self._identity, sorted(caches))
+        return entry
 
     def open(self) -> Saved | None:
         """The best entry that this machine can run."""

@@ -6,6 +6,7 @@ Used as `from mindrt import operators as op`. Axes count from the front, and ope
 from mindrt.ir.intrinsics import deferred, read_shape, read_sizes, sizes
 from mindrt.operators import patterns
 from mindrt.operators.boxes import *
+from mindrt.operators.caches import *
 from mindrt.operators.contraction import *
 from mindrt.operators.control import *
 from mindrt.operators.detection import *
@@ -59,8 +60,8 @@ __all__ = [
 # For what only the host holds: strings, boxes and the smallest numbers.
 __all__ += [
     "BOXED_DTYPES", "Vocabulary", "box_element", "box_erased", "box_inserted", "box_is_present", "box_joined",
-    "box_kind", "box_length", "box_maps", "box_optional", "box_rows", "box_sequence", "change_case", "convert_small",
-    "decode_image", "equal_strings", "format_numbers", "from_small", "join_strings", "look_up",
+    "box_kind", "box_length", "box_maps", "box_optional", "box_rows", "box_sequence", "change_case", "continue_cache",
+    "convert_small", "decode_image", "equal_strings", "format_numbers", "from_small", "join_strings", "look_up",
     "match_pattern", "parse_numbers", "patterns", "rank_strings", "split_strings", "to_small", "tokenize", "unbox",
-    "unbox_any", "unbox_map",
+    "unbox_any", "unbox_map", "write_rows",
 ]  # fmt: skip

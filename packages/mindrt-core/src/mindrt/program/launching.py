@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 from mindrt.device.blame import raise_blamed
 from mindrt.device.context import DeviceContext
 from mindrt.device.control import RunControl
-from mindrt.device.kernel import Arrays, Kernel, Launch
+from mindrt.device.kernel import Arrays, DeviceArray, Kernel, Launch
 from mindrt.device.memory import Lease
 from mindrt.device.tensor import DeviceTensor, resolved_shape
 from mindrt.errors import OutOfMemoryError
@@ -31,7 +31,7 @@ class Resized(NamedTuple):
 class Launcher:
     """A row, with the kernel and the device that it names."""
 
-    __slots__ = ("_is_view", "device", "info", "kernel", "kernel_count")
+    __slots__ = ("_in_place", "_is_view", "device", "info", "kernel", "kernel_count")
 
     def __init__(self, info: OpRuntimeInfo, kernel: Kernel, device: DeviceContext) -> None:
         self.info = info
@@ -39,6 +39,13 @@ class Launcher:
         self.device = device
         self.kernel_count = len(info.members) or 1
         self._is_view = not kernel.fills and isinstance(info.action, RunKernel) and info.action.is_view
+        self._in_place = {
+            info.outputs.index(row.outputs[0]): info.inputs.index(row.inputs[0])
+            for row in info.members or (info,)
+            if isinstance(row.action, RunKernel) and row.action.overwrites
+            if row.inputs[0] in info.inputs and row.outputs[0] in info.outputs
+        }
+        """For each result that is to be an input's own memory, that input."""
 
     def resize(self, sizes: Sizes) -> Resized:
         """Infer the shapes, and resize the kernel to them."""
@@ -60,13 +67,16 @@ class Launcher:
         device, kernel = self.device, self.kernel
         borrowed = []
         try:
-            owners = [inputs[0].owner] if self._is_view else list(map(lease.claim, resized.output_sizes))
+            if self._in_place:
+                owners, buffers = self._allocate_around(inputs, resized, lease)
+            else:
+                owners = [inputs[0].owner] if self._is_view else list(map(lease.claim, resized.output_sizes))
+                buffers = [*map(device.empty, resized.output_types, self.info.output_formats)] if kernel.fills else []
             for size in resized.workspace_sizes:
                 borrowed.append(lease.borrow(device, size))
             arrays = [tensor.array for tensor in inputs]
             for index in kernel.absorbed:
                 arrays[index] = None
-            buffers = list(map(device.empty, resized.output_types, self.info.output_formats)) if kernel.fills else []
             results = resized.launch(arrays, buffers, [workspace.array for workspace in borrowed], control)
             if not kernel.fills:
                 return self._adopt(results, resized, owners, lease)
@@ -76,6 +86,19 @@ class Launcher:
         finally:
             for workspace in borrowed:
                 lease.give_back(workspace)
+
+    def _allocate_around(
+        self, inputs: Sequence[DeviceTensor], resized: Resized, lease: Lease
+    ) -> tuple[list[object], list[DeviceArray]]:
+        """The results' owners and buffers, where some of them are the inputs'."""
+        owners = []
+        buffers = []
+        for index, type in enumerate(resized.output_types):
+            reused = inputs[self._in_place[index]] if index in self._in_place else None
+            owners.append(reused.owner if reused else lease.claim(resized.output_sizes[index]))
+            if self.kernel.fills:
+                buffers.append(reused.array if reused else self.device.empty(type, self.info.output_formats[index]))
+        return owners, buffers
 
     def blame(self, error: Exception, resized: Resized) -> NoReturn:
         """Raise what went wrong in allocating or launching again, in the user's terms."""

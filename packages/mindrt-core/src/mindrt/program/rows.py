@@ -22,6 +22,8 @@ class RunKernel(NamedTuple):
     """Its key in `Program.kernels`."""
     is_view: bool = False
     """Whether the result may be the first input's memory."""
+    overwrites: bool = False
+    """Whether the result is the first input, changed in place."""
 
 
 class Branch(NamedTuple):
@@ -139,7 +141,8 @@ class OpRuntimeInfo:
         slots = {value: slot for slot, value in enumerate(dict.fromkeys((*graph.inputs, *within, *graph.outputs)))}
         keys = {node: key for key, node in enumerate(workspace_sizes)}
         for node in graph.nodes:
-            action = RunKernel(keys[node], node.operator.fusion is Fusion.VIEW) if node in keys else None
+            is_view = node.operator.fusion is Fusion.VIEW
+            action = RunKernel(keys[node], is_view, node.operator.overwrites) if node in keys else None
             node.runtime_info = OpRuntimeInfo.of(node, slots, action, workspace_sizes.get(node, ()))
         return slots
 

@@ -14,6 +14,7 @@ from mindrt.device.saving import KernelArchiver
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import UnsupportedError
 from mindrt.ir import Array, Check, Demand, DType, Expression, Layout, Origin, ValueType
+from mindrt.ir.caches import Cache
 from mindrt.ir.seeds import Seeds
 from mindrt.ir.signature import ContainerType, Signature, TensorType
 from mindrt.ir.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ from mindrt.program.table import Key, NotSaved, Program, Stretch, Template
 _RECORDS: Mapping[str, type] = {
     record.__name__: record
     for record in (
-        Check, Layout, Origin, Program, Signature, Stretch, TensorType, ValueType, rows.Branch,
+        Cache, Check, Layout, Origin, Program, Signature, Stretch, TensorType, ValueType, rows.Branch,
         rows.OpRuntimeInfo, rows.ReadShape, rows.ReadSizes, rows.Repeat, rows.RunKernel, rows.Specialise,
         rows.FindTokens, rows.Transfer, table.Declaration, table.Seen,
     )

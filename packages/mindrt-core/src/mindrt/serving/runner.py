@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
-from typing import TypeAlias, TypeVar, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -53,6 +53,15 @@ class Stats:
     """CUDA graphs, or whatever else a device captures."""
 
 
+class Division(NamedTuple):
+    """Who gets which of a run's outputs, by their places."""
+
+    returned: Sequence[int]
+    kept: Sequence[int]
+    rooms: Container[int]
+    """Those of the kept that are the state's own buffers."""
+
+
 class Runner:
     """Runs actor sets on the devices of one `Setup`, over one memory pool."""
 
@@ -94,17 +103,17 @@ class Runner:
         start: Start,
         observers: Sequence[Observer],
         to_host: bool,
-        returned: Sequence[int],
-        kept: Sequence[int],
+        division: Division,
     ) -> tuple[list[Result], list[DeviceTensor]]:
-        """The outputs at the places `returned`, and those that are `kept` on their devices for a state."""
+        """The caller's results, and the tensors that a state keeps."""
+        returned, kept, rooms = division
 
         def divide(
             tensors: Sequence[DeviceTensor], context: OpContext, to_host: bool
         ) -> tuple[list[Result], list[DeviceTensor]]:
             # What the caller is given may be changed, and so may a feed.
             theirs = {None, *(tensors[place].owner for place in returned)}
-            own = [_own(tensors[place], tensors[place].owner in theirs) for place in kept]
+            own = [_own(tensors[place], tensors[place].owner in theirs and place not in rooms) for place in kept]
             self.setup.device.synchronize(context)
             return self._hand_over([tensors[place] for place in returned], context, to_host), own
 

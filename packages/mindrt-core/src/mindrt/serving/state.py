@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,60 +12,120 @@ from mindrt.device.memory import Lease, OverLimit
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import InputError, OutOfMemoryError, RunError
 from mindrt.forking import renew_now_and_after_fork
-from mindrt.ir import Array, printable
-from mindrt.ir.signature import Signature, TensorType
-from mindrt.serving.feeds import detached, to_device, unknown_name
-
-if TYPE_CHECKING:
-    from mindrt.program.table import Program
-    from mindrt.serving.runner import Runner
-
-Contents = Mapping[str, DeviceTensor]
-"""By the name of the input. A run replaces all of it at once, or nothing."""
+from mindrt.ir import Array, Symbol, dims, printable
+from mindrt.ir.signature import ContainerType, Signature, TensorType
+from mindrt.program.table import Program
+from mindrt.serving.feeds import to_device, unknown_name
+from mindrt.serving.rooms import Rooms
+from mindrt.serving.runner import Runner
 
 
-class Carrying(NamedTuple):
+class Snapshot(NamedTuple):
+    """A state's values, by the names of the inputs. A run replaces all of it at once, or nothing."""
+
+    tensors: Mapping[str, DeviceTensor]
+    rooms: Rooms | None = None
+
+    def read(self, name: str) -> Array:
+        """On the host, perhaps in the state's own memory."""
+        if self.rooms and (room := self.rooms.by_name.get(name)):
+            return room.read()
+        return self.tensors[name].download()
+
+    def outline(self, name: str) -> DeviceTensor:
+        """A tensor of the right type, without an array."""
+        if self.rooms and (room := self.rooms.by_name.get(name)):
+            return DeviceTensor(None, room.buffer.dtype, room.shape, room.buffer.device)
+        tensor = self.tensors[name]
+        return DeviceTensor(None, tensor.dtype, tensor.shape, tensor.device)
+
+
+class Carrying:
     """What a state and its copies have in common."""
 
-    runner: Runner
-    follows: Mapping[str, str]
-    """For each carried input, the output that is its next value."""
-    returned: tuple[str, ...]
-    """The other outputs."""
-    initial: Contents
-    lease: Lease
+    def __init__(
+        self, runner: Runner, signature: Signature, program: Program, follows: object, initial: object
+    ) -> None:
+        if not isinstance(follows, Mapping) or not follows:
+            raise InputError(f"a state needs a dict from input names to the outputs that follow them, not {follows!r}.")
+        if not isinstance(initial, Mapping):
+            raise InputError(f"initial must be a dict from input names to arrays, not {type(initial).__name__}.")
+        for name, output in follows.items():
+            _check_pair(signature, name, output)
+        for name in initial:
+            if name not in follows:
+                raise InputError(f"initial has {name!r}, but the state carries only {', '.join(map(repr, follows))}.")
+        self.runner = runner
+        self.follows: dict[str, str] = dict(follows)
+        """For each carried input, the output that is its next value."""
+        self.inputs = tuple(signature.inputs)
+        self.outputs = tuple(signature.outputs)
+        followers = list(follows.values())
+        self.returned = tuple(name for name in self.outputs if name not in followers)
+        self.caches = tuple(
+            cache
+            for cache in signature.caches
+            if follows.get(cache.input) == cache.output and followers.count(cache.output) == 1
+        )
+        self.in_rooms = frozenset(cache.input for cache in self.caches)
+        symbols = dims.symbols_of(cache.added for cache in self.caches)
+        self.sources = {
+            size: (name, axis)
+            for name, type in zip(self.inputs, program.types_of(program.inputs), strict=True)
+            for axis, size in enumerate(type.shape if type else ())
+            if isinstance(size, Symbol) and size in symbols
+        }
+        """An input and its axis for each size that decides how many rows a run adds."""
+        self._lease = Lease(runner.pool)
+        self.initial = Snapshot({name: self._first(name, _declared(signature, name), initial) for name in follows})
+
+    def claim(self, name: str, size: int) -> object:
+        """Count bytes against `memory_limit` for as long as the returned owner lives."""
+        try:
+            return self._lease.claim(size)
+        except OverLimit as error:
+            raise OutOfMemoryError(f"the state needs {size:,} bytes for {name!r}, but {error}.") from error
+
+    def counted(self, name: str, tensor: DeviceTensor) -> DeviceTensor:
+        owner = self.claim(name, math.prod(tensor.shape) * tensor.dtype.itemsize)
+        return DeviceTensor(tensor.array, tensor.dtype, tensor.shape, tensor.device, owner)
+
+    def _first(self, name: str, declared: TensorType, initial: Mapping[str, object]) -> DeviceTensor:
+        device = self.runner.setup.device
+        tensor = to_device(name, initial[name] if name in initial else _zeros(name, declared), declared, device, device)
+        if not _may_be_equal(TensorType(tensor.dtype, tensor.shape), declared):
+            raise InputError(f"the initial value of {name!r} is {tensor.type}, but the model takes {declared}.")
+        own = self.counted(name, tensor)
+        own.array = tensor.device.copy(tensor.array)
+        return own
 
 
 class State:
     """What a model carries from run to run, such as a decoder's cache. Make one with `Model.new_state`."""
 
-    def __init__(self, carrying: Carrying, contents: Contents) -> None:
+    def __init__(self, carrying: Carrying, snapshot: Snapshot) -> None:
         self._carrying = carrying
-        self._contents = contents
-        renew_now_and_after_fork(self)
-
-    def renew(self) -> None:
-        self._user: dict[None, object] = {}
-        """The run that has the state, if any. `setdefault` decides between threads, and Ctrl-C cannot cut it in two."""
+        self._snapshot = snapshot
+        self._guard = Guard()
 
     def __getitem__(self, name: str) -> Array:
         """A copy on the host of what the next run will get for this input."""
-        if name not in self._contents:
-            raise KeyError(f"the state has no input {name!r}. It has {', '.join(map(repr, self._contents))}.")
-        return np.array(self._contents[name].download(), order="C")
+        if name not in self._carrying.follows:
+            raise KeyError(f"the state has no input {name!r}. It has {', '.join(map(repr, self))}.")
+        return np.array(self._snapshot.read(name), order="C")
 
     def copy(self) -> State:
         """A state that goes on from here by itself. The two share their memory until they differ."""
-        return State(self._carrying, self._contents)
+        return State(self._carrying, self._snapshot)
 
     def reset(self) -> None:
         """Go back to the initial values."""
-        turn = Turn(self)
+        user = object()
         try:
-            turn.begin()
-            self._contents = self._carrying.initial
+            self._guard.take(user)
+            self._snapshot = self._carrying.initial
         finally:
-            turn.end()
+            self._guard.release(user)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._carrying.follows)
@@ -80,101 +140,26 @@ class State:
         raise TypeError("a State lives in one Model. Pickle {name: state[name] for name in state}, and pass `initial`.")
 
     def __repr__(self) -> str:
-        return printable(f"<State of {', '.join(f'{name}: {it.type}' for name, it in self._contents.items())}>")
+        return printable(f"<State of {', '.join(f'{name}: {self._snapshot.outline(name).type}' for name in self)}>")
 
 
-class Turn:
-    """One run's use of a state, which changes only in `commit`."""
+class Guard:
+    """Admits one user at a time, and refuses any other. Each step is one operation, which Ctrl-C cannot cut in two."""
 
-    __slots__ = ("_next", "_state", "carrying", "contents")
+    def __init__(self) -> None:
+        renew_now_and_after_fork(self)
 
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self.carrying = state._carrying
-        self.contents = self._next = state._contents
+    def renew(self) -> None:
+        self._user: dict[None, object] = {}
 
-    @staticmethod
-    def of(state: object, runner: Runner) -> Turn:
-        if not isinstance(state, State):
-            raise InputError(f"state must be what the model's new_state returned, not {type(state).__name__}.")
-        if state._carrying.runner is not runner:
-            raise InputError("this state belongs to another Model. Make one with this model's new_state.")
-        return Turn(state)
-
-    def begin(self) -> None:
-        if self._state._user.setdefault(None, self) is not self:
+    def take(self, user: object) -> None:
+        if self._user.setdefault(None, user) is not user:
             raise RunError("another run is using this state. Wait for that, or give each run its own state.copy().")
-        self.contents = self._next = self._state._contents
 
-    def joined(self, feeds: Mapping[str, object]) -> Mapping[str, object]:
-        """The caller's feeds and the carried ones."""
-        if not isinstance(feeds, Mapping):
-            return feeds
-        if not self.contents.keys().isdisjoint(feeds):
-            name = next(name for name in feeds if name in self.contents)
-            raise InputError(f"input {name!r} is carried by the state, so it cannot be fed too.")
-        return {**feeds, **self.contents}
-
-    def computed_for(self, wanted: tuple[str, ...], outputs: tuple[str, ...]) -> tuple[str, ...]:
-        """Of a model's outputs, those that the caller or the state wants."""
-        if wanted is self.carrying.returned:
-            return outputs
-        needed = {*wanted, *self.carrying.follows.values()}
-        return tuple(name for name in outputs if name in needed)
-
-    def inputs_for(self, signature: Signature, program: Program, feeds: Mapping[str, object]) -> list[DeviceTensor]:
-        setup = self.carrying.runner.setup
-        inputs = []
-        for (name, declared), reader in zip(signature.inputs.items(), program.input_devices, strict=True):
-            device = setup.devices[reader]
-            if (held := self.contents.get(name)) is None:
-                inputs.append(to_device(name, feeds.get(name), declared, device, setup.device))
-            elif held.device is device.holder_of(held.dtype) and (
-                declared.dtype is None or declared.dtype == held.dtype
-            ):
-                # Without its owner, so that a result which is a view of it gets copied.
-                inputs.append(DeviceTensor(held.array, held.dtype, held.shape, held.device))
-            else:
-                inputs.append(to_device(name, held.download(), declared, device, setup.device))
-        return inputs
-
-    def propose(self, outputs: Sequence[DeviceTensor]) -> None:
-        """The run's carried outputs, which nobody else may hold. They count against `memory_limit` from here on."""
-        lease = self.carrying.lease
-        self._next = {name: _counted(name, it, lease) for name, it in zip(self.carrying.follows, outputs, strict=True)}
-
-    def commit(self) -> None:
-        self._state._contents = self._next
-
-    def end(self) -> None:
-        """It may be called again, and without `begin`."""
-        if self._state._user.get(None) is self:
-            self._state._user = {}
-
-
-def new_state(runner: Runner, signature: Signature, follows: object, initial: object) -> State:
-    if not isinstance(follows, Mapping) or not follows:
-        raise InputError(f"a state needs a dict from input names to the outputs that follow them, not {follows!r}.")
-    if not isinstance(initial, Mapping):
-        raise InputError(f"initial must be a dict from input names to arrays, not {type(initial).__name__}.")
-    for name, output in follows.items():
-        _check_pair(signature, name, output)
-    for name in initial:
-        if name not in follows:
-            raise InputError(f"initial has {name!r}, but the state carries only {', '.join(map(repr, follows))}.")
-    lease = Lease(runner.pool)
-    device = runner.setup.device
-    contents = {}
-    for name in follows:
-        declared = _declared(signature, name)
-        feed = detached(name, initial[name]) if name in initial else _zeros(name, declared)
-        tensor = to_device(name, feed, declared, device, device)
-        if not _may_be_equal(TensorType(tensor.dtype, tensor.shape), declared):
-            raise InputError(f"the initial value of {name!r} is {tensor.type}, but the model takes {declared}.")
-        own = DeviceTensor(tensor.device.copy(tensor.array), tensor.dtype, tensor.shape, tensor.device)
-        contents[name] = _counted(name, own, lease)
-    returned = tuple(name for name in signature.outputs if name not in follows.values())
-    return State(Carrying(runner, dict(follows), returned, contents, lease), contents)
+    def release(self, user: object) -> None:
+        """It does nothing for one that is not the user."""
+        if self._user.get(None) is user:
+            self._user = {}
 
 
 def _declared(signature: Signature, name: str) -> TensorType:
@@ -188,6 +173,8 @@ def _check_pair(signature: Signature, name: str, output: object) -> None:
         raise InputError(unknown_name("output", output, signature.outputs))
     taken = _declared(signature, name)
     given = signature.outputs[output]
+    if isinstance(taken, ContainerType) or isinstance(given, ContainerType):
+        raise InputError(f"a state carries only tensors, but {name!r} is {taken} and {output!r} is {given}.")
     if not _may_be_equal(taken, given):
         raise InputError(f"output {output!r} is {given}, so it cannot follow input {name!r}, which is {taken}.")
 
@@ -207,11 +194,3 @@ def _zeros(name: str, declared: TensorType) -> Array:
     if declared.dtype is None or declared.shape is None or len(sizes) < len(declared.shape):
         raise InputError(f"input {name!r} is {declared}, which leaves its first value open. Give that in `initial`.")
     return np.zeros(sizes, declared.dtype)
-
-
-def _counted(name: str, tensor: DeviceTensor, lease: Lease) -> DeviceTensor:
-    size = math.prod(tensor.shape) * tensor.dtype.itemsize
-    try:
-        return DeviceTensor(tensor.array, tensor.dtype, tensor.shape, tensor.device, lease.claim(size))
-    except OverLimit as error:
-        raise OutOfMemoryError(f"the state needs {size:,} bytes for {name!r}, but {error}.") from error

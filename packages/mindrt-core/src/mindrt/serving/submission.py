@@ -14,7 +14,7 @@ from mindrt.errors import DeadlineExceeded, OverloadedError
 from mindrt.serving.pending import Pending
 
 if TYPE_CHECKING:
-    from mindrt.serving.state import Turn
+    from mindrt.serving.turn import Turn
 
 Results: TypeAlias = dict[str, Any]
 _NO_THREAD = "submit needs a thread, and the system lets this process start no more. Use run, or raise that limit."

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from mindrt.backend import LoopNest, loops
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.loops.nests import describe_loops
@@ -44,7 +46,9 @@ class NativeKernel(TapeKernel):
             checks = {
                 site: (it.size, it.origins) for site, it in enumerate(steps) if isinstance(it, loops.CheckedIndex)
             }
-            self.calls.append(compile_call(description, self._compiler, first)._replace(checks=checks))
+            call = compile_call(description, self._compiler, first)
+            arguments = tuple(frame.packer.shared(it) if isinstance(it, np.ndarray) else it for it in call.arguments)
+            self.calls.append(call._replace(arguments=arguments, checks=checks))
         self.note = "; ".join(dict.fromkeys(note for it, _ in described if (note := getattr(it, "note", ""))))
         self.workspaces = tuple(frame.workspaces)
         self.machinery = machinery(self._compiler)

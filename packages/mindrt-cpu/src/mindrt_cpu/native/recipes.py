@@ -3,7 +3,7 @@
 from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.native import recurrent, suppression
-from mindrt_cpu.native.loops import lines, scatter
+from mindrt_cpu.native.loops import caches, lines, scatter
 from mindrt_cpu.native.products import (
     byte_blocks,
     few_bits,
@@ -26,6 +26,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.attention: thin_attention.RECIPE,
     op.banded_attention: thin_attention.RECIPE,
     op.packed_attention: packed_attention.RECIPE,
+    op.write_rows: caches.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
     op.suppress_overlaps: suppression.RECIPE,
     **dict.fromkeys(lines.OPERATORS, lines.RECIPE),

@@ -58,3 +58,11 @@ def pad(
 @NUMPY_KERNELS.register(op.iota)
 def iota(*, size: int) -> Array:
     return np.arange(size, dtype=np.int64)
+
+
+@NUMPY_KERNELS.register(op.write_rows)
+def write_rows(room: Array, rows: Array, starts: Array, *, axis: int) -> Array:
+    count = rows.shape[axis]
+    for sequence, start in np.ndenumerate(np.clip(starts, 0, room.shape[axis] - count)):
+        room[(*sequence, *[slice(None)] * (axis - starts.ndim), slice(start, start + count))] = rows[sequence]
+    return room

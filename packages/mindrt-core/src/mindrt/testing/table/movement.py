@@ -101,6 +101,19 @@ def _mean_and_spread(x: Array) -> object:
     return [round(float(x.mean()), 1), round(float(x.std()), 1)]
 
 
+def _caches(draw: Draw) -> Iterator[Sample]:
+    yield sample(draw(2, 3, 4, 5), draw(2, 3, 2, 5), np.array([4, 1]), length=7)
+    yield sample(draw(1, 1, 0, 3), draw(1, 1, 2, 3), np.array(0), length=2).fixed()
+
+
+def _continued(past: Array, rows: Array, starts: Array, *, length: int) -> Array:
+    result = np.zeros((*past.shape[:2], length, past.shape[3]), past.dtype)
+    for sequence, start in enumerate(np.broadcast_to(starts, past.shape[:1])):
+        result[sequence, :, :start] = past[sequence, :, :start]
+        result[sequence, :, start : start + rows.shape[2]] = rows[sequence]
+    return result
+
+
 CASES = (
     Case(
         op.reshape,
@@ -121,6 +134,7 @@ CASES = (
     ),
     Case(op.strided_slice, ALL, _slices, _sliced, exact=True),
     Case(op.concat, ALL, _parts, lambda *parts, axis: np.concatenate(parts, axis), exact=True),
+    Case(op.continue_cache, ALL, _caches, _continued, exact=True),
     Case(op.pad, ALL, _paddings, _padded, exact=True),
     Case(op.iota, {INT64}, _blocks, lambda x: np.arange(x.size), build=lambda x: op.iota(size=x.type.size)),
     Case(op.take, ALL, _takes, np.take, exact=True),

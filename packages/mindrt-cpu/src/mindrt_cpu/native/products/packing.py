@@ -32,6 +32,8 @@ _SLAB_BYTES = 16 << 20
 _SAMPLE = 256
 _WORTH_A_KERNEL = 1 << 16
 """Elements. NumPy packs fewer in less time than it takes to find the kernel."""
+_WORTH_SHARING = 1 << 16
+"""Bytes."""
 _CHUNK_COLUMNS = 256
 _BLOCK_DEPTH = 64
 T = TypeVar("T")
@@ -46,6 +48,20 @@ class Packer:
         self._made: dict[int, dict[Hashable, object]] = {}
         self._sources: dict[int, weakref.ref[Array]] = {}
         """Each forgets what was made of it when it goes, since its identity may then pass to another array."""
+        self._held: dict[Hashable, weakref.ref[Array]] = {}
+        """What kernels keep, by its type and a few of its bytes."""
+
+    def shared(self, weights: Array) -> Array:
+        """`weights`, or an equal array that a kernel keeps already. A Model's second program then needs no more."""
+        if weights.nbytes < _WORTH_SHARING or not weights.flags.c_contiguous:
+            return weights
+        contents = weights.reshape(-1).view(np.uint8)
+        key = (weights.shape, weights.dtype, contents[:_SAMPLE].tobytes(), contents[-_SAMPLE:].tobytes())
+        known = self._held[key]() if key in self._held else None
+        if known is None:
+            self._held[key] = weakref.ref(weights)
+            return weights
+        return known if _have_same_bytes(known.reshape(-1).view(np.uint8), contents) else weights
 
     def once(self, source: Array, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` makes of `source`, made only once, so that layers which share their weights go on doing so."""
@@ -110,6 +126,12 @@ def batch_view(matrices: Array, pack: Callable[[Array], Held]) -> View:
     held = pack(distinct)
     axes = zip(distinct.shape[:-2], held.array.strides, strict=False)
     return View(held, 0, tuple(stride // held.array.itemsize if size > 1 else 0 for size, stride in axes))
+
+
+def _have_same_bytes(a: Array, b: Array) -> bool:
+    """A piece at a time, so that the comparison's own result stays small."""
+    pieces = (slice(first, first + _HUGE_PAGE) for first in range(0, a.size, _HUGE_PAGE))
+    return a.ctypes.data == b.ctypes.data or all(np.array_equal(a[piece], b[piece]) for piece in pieces)
 
 
 def view_of(matrices: Array) -> View:

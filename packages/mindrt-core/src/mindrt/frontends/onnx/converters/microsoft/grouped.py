@@ -14,22 +14,8 @@ from mindrt.ir import Dim, Value, dims, dtypes, require
 
 def _cached(past: Value | None, new: Value, starts: Value, capacity: Dim) -> Value:
     """A cache of `capacity` rows: for each sequence its past up to `starts`, then the `new` rows, then zeros."""
-    batch, heads, length, size = new.shape
-    rows = op.concat(new, op.full((batch, heads, 1, size), 0, new.dtype), axis=2)
-
-    def after_start(first: Dim, count: Dim) -> Value:
-        return op.subtract(op.expand_dims(op.arange(first, count), 1), starts)
-
-    def new_rows(places: Value) -> Value:
-        chosen = op.minimum(op.relu(places), op.scalar_of(length))
-        return op.take_along_axis(rows, op.broadcast_to(chosen, shape=(batch, heads, places.shape[2], size)), axis=2)
-
-    if past is None:
-        return new_rows(after_start(0, capacity))
-    # Only the few new rows are gathered, so the past is read once, on its way into the result.
-    known = past.shape[2]
-    within, beyond = after_start(0, known), after_start(known, capacity - known)
-    return op.concat(op.where(op.less(within, 0), past, new_rows(within)), new_rows(beyond), axis=2)
+    past = past or op.full(op.with_size(new.shape, 2, 0), 0, new.dtype)
+    return op.continue_cache(past, new, flattened(starts), length=capacity)
 
 
 def _checked(numbers: Value, most: Dim) -> Value:
