@@ -8,6 +8,15 @@ It computes at once, but it keeps CUDA's rules, and raises or spoils memory wher
 - New memory holds rubbish.
 - A capture computes nothing, and allows no waiting, reading on the host or copy from ordinary memory.
 - A replay uses the addresses that were captured, and overwrites the memory of the other graphs in its pool.
+
+It keeps two rules of Torch 2.11 as well:
+
+- cuBLAS gets a workspace at a thread's first product on a stream, from whichever pool is then in use. Emptying the cache
+  frees it if that pool has ended, or if it is ordinary memory and Torch has forgotten it.
+- After a capture that could not be ended, the allocator of pinned memory goes on recording: it refuses the pool to any
+  other capture, and asks the failed graph about each allocation.
+
+With `computes` off, generated kernels and replays are only counted, so that models of full size can be run.
 """
 
 import itertools
@@ -24,6 +33,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mindrt_torch_cuda import opening
+from mindrt_torch_cuda.capturing import Capturer
 from mindrt_torch_cuda.queues import CudaQueue
 from mindrt_torch_cuda.triton_kernels import compiler
 from mindrt_torch_cuda.triton_kernels.interpreter import Interpreter
@@ -38,6 +48,7 @@ _INQUIRIES = {
 }
 _DISGUISE = {"device": GPU, "is_cuda": True}
 _UNINITIALISED = {"empty", "empty_strided", "new_empty"}
+_PRODUCTS = {"matmul", "mm", "addmm"}
 _numbers = itertools.count(1)
 
 
@@ -79,16 +90,36 @@ class Allocation:
     users: set = field(default_factory=set)
 
 
+@dataclass(eq=False)
+class Workspace:
+    pool: object
+    """None for ordinary memory."""
+    freed: bool = False
+
+
+class MemPool:
+    def __init__(self, gpu):
+        self.id = (0, next(_numbers))
+        gpu.pools[self.id] = weakref.WeakSet([self])
+
+
 class Graph:
     def __init__(self, gpu):
-        self.gpu, self.launches, self.memory, self.invalid = gpu, [], set(), False
+        self.gpu = gpu
+        self.launches = []
+        self.memory = set()
+        self.workspaces = set()
+        self.invalid = False
 
     def capture_begin(self, pool, capture_error_mode):
         stream = self.gpu.stream
         require(stream is not self.gpu.default, "the default stream cannot be captured")
         require(not self.gpu.capturing, "two captures at once")
         require(pool not in self.gpu.pools or self.gpu.pools[pool], "the pool ended with its last graph")
+        require(pool not in self.gpu.recording_pinned, "pinned memory is still being recorded for this pool")
         self.gpu.pools.setdefault(pool, weakref.WeakSet()).add(self)
+        self.gpu.recording.add(pool)
+        self.gpu.recording_pinned[pool] = weakref.ref(self)
         self._pool, self.gpu.capturing, stream.capture = pool, True, self
 
     def capture_end(self):
@@ -97,6 +128,8 @@ class Graph:
         self.spoil()
         if self.invalid:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture\nSearch for...")
+        self.gpu.recording.remove(self._pool)
+        del self.gpu.recording_pinned[self._pool]
 
     def pool(self):
         return self._pool
@@ -120,7 +153,10 @@ class Graph:
         gpu = self.gpu
         with gpu.lock, torch._C.DisableTorchFunction():
             require(gpu.stream is gpu.default, "a replay is out of order with the other kernels")
+            require(not any(it.freed for it in self.workspaces), "a replay uses a workspace that has been freed")
             gpu.counts["replays"] += 1
+            if not gpu.computes:
+                return
             for graph in gpu.pools[self._pool]:
                 graph.spoil()
             for function, arguments, results in self.launches:
@@ -140,10 +176,19 @@ class Gpu:
         self.allocations = weakref.WeakKeyDictionary()
         self.pinned = weakref.WeakSet()
         self.pools = {}
+        self.recording = set()
+        """The pools to which the device's allocator is recording."""
+        self.recording_pinned = {}
+        self.workspaces = {}
+        """cuBLAS's, by thread and stream."""
+        self.computes = True
         self.counts = Counter()
-        """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads."""
+        """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads; and
+        of the "generated" kernels that Python has launched or captured."""
         self.capturing = False
         self._arriving = []
+        self._every_workspace = []
+        self._by_address = weakref.WeakValueDictionary()
         self._thread = threading.local()
 
     @property
@@ -157,6 +202,14 @@ class Gpu:
             yield
         finally:
             self._thread.stream = outer
+
+    @contextmanager
+    def using(self, pool, device):
+        self._thread.pool = pool.id
+        try:
+            yield
+        finally:
+            self._thread.pool = None
 
     @contextmanager
     def watching(self):
@@ -175,11 +228,30 @@ class Gpu:
         self.allocations[tensor.untyped_storage()].users.add(stream)
 
     def at(self, address, dtype, offset, shape, strides):
-        storage = next((storage for storage in self.allocations if storage.data_ptr() == address), None)
+        storage = self._by_address.get(address)
         require(storage is not None, "a replay uses memory that has been freed")
         tensor = torch.empty(0, dtype=dtype).set_(storage, offset, shape, strides)
         self._order(tensor)
         return tensor
+
+    def empty_cache(self):
+        require(not self.recording, "the cache was emptied while the allocator was recording")
+        for workspace in self._every_workspace:
+            forgotten = workspace not in self.workspaces.values()
+            workspace.freed |= forgotten if workspace.pool is None else not self.pools[workspace.pool]
+
+    def release_pool(self, index, pool):
+        """For the graph whose capture failed."""
+        self.pools[pool].discard(self.recording_pinned[pool]())
+
+    def _use_workspace(self):
+        capture, key = self.stream.capture, (threading.get_ident(), self.stream)
+        if key not in self.workspaces:
+            self.workspaces[key] = Workspace(capture.pool() if capture else getattr(self._thread, "pool", None))
+            self._every_workspace.append(self.workspaces[key])
+        require(not self.workspaces[key].freed, "a product uses a workspace that has been freed")
+        if capture:
+            capture.workspaces.add(self.workspaces[key])
 
     def wait(self, stream, until):
         with self.lock, torch._C.DisableTorchFunction():
@@ -212,6 +284,7 @@ class Gpu:
         for tensor in fresh:
             home = self.default if stream.capture else stream
             self.allocations[tensor.untyped_storage()] = Allocation(home, home)
+            self._by_address[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             if uninitialised:
                 tensor.untyped_storage().fill_(RUBBISH)
         if stream.capture:
@@ -250,6 +323,7 @@ class Gpu:
         if name in _INQUIRIES:
             return function(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
+            require(all(graph() for graph in self.recording_pinned.values()), "pinned memory asked a dead graph")
             tensor = function(*args, **kwargs)
             self.pinned.add(tensor.untyped_storage())
             return tensor
@@ -267,8 +341,10 @@ class Gpu:
         if name in _READS:
             require(name not in ("numpy", "__array__"), "NumPy cannot read device memory")
             self.wait(self.stream, self.stream.seen[self.stream])
+        if name in _PRODUCTS:
+            self._use_workspace()
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        return self.launch(function, args, kwargs, args[:1] if in_place else _tensors(kwargs.get("out")))
+        return self.launch(function, args, kwargs, _tensors(args[0] if in_place else kwargs.get("out")))
 
     def _move(self, tensor, device):
         if device.type == "cpu":
@@ -283,7 +359,9 @@ class Gpu:
                 tensors = arguments[: len(source.tensors)]
                 require(all(map(self.holds, arguments)), "a kernel was given host memory")
                 require(all(x.data_ptr() % 16 == 0 for x in tensors), "a kernel was given an unaligned address")
-                self.launch(_interpreted(source)(grid[0]), arguments, {}, tensors[-1:])
+                self.counts["generated"] += 1
+                kernel = _interpreted(source)(grid[0]) if self.computes else lambda *unread: None
+                self.launch(kernel, arguments, {}, tensors[-1:])
 
 
 @cache
@@ -327,19 +405,28 @@ def installed(monkeypatch):
         "CUDAGraph": partial(Graph, gpu),
         "graph_pool_handle": lambda: (0, next(_numbers)),
         "memory_reserved": lambda device=None: sum(storage.nbytes() for storage in list(gpu.allocations)),
-        "empty_cache": lambda: require(not gpu.capturing, "the cache was emptied during a capture"),
+        "empty_cache": gpu.empty_cache,
+        "MemPool": partial(MemPool, gpu),
+        "use_mem_pool": gpu.using,
     }
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *arguments: gpu.record_stream(*arguments))
     monkeypatch.setattr(torch, "Generator", lambda device, make=torch.Generator: make())
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: gpu.stream.cuda_stream, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
+    bindings = {
+        "_cuda_getCurrentRawStream": lambda index: gpu.stream.cuda_stream,
+        "_cuda_endAllocateToPool": lambda index, pool: gpu.recording.remove(pool),
+        "_cuda_releasePool": gpu.release_pool,
+        "_cuda_clearCublasWorkspaces": gpu.workspaces.clear,
+    }
+    for name, replacement in bindings.items():
+        monkeypatch.setattr(torch._C, name, replacement, raising=False)
     monkeypatch.setattr(compiler, "_start_up", lambda capability: SimpleNamespace(result=lambda: None))
     monkeypatch.setattr(compiler, "compile_source", partial(_Compiled, gpu))
     monkeypatch.setattr(compiler, "load_program", cache(compiler.load_program.__wrapped__))
     monkeypatch.setattr(opening, "_queue_of", cache(CudaQueue))
+    monkeypatch.setattr(opening, "_capturer_of", cache(Capturer))
 
     def watched(queue):
         with ExitStack() as stack:

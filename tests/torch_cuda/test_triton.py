@@ -8,7 +8,7 @@ import pytest
 
 import mindrt
 from mindrt import operators as op
-from mindrt.backend import Symbol, ValueType, constant, dtypes
+from mindrt.backend import Symbol, ValueType, constant, dims, dtypes
 from mindrt.errors import OperandError
 from mindrt_torch_cuda.triton_kernels.compiler import compile_source
 from mindrt_torch_cuda.triton_kernels.expressions import FORMS
@@ -160,9 +160,9 @@ def test_bfloat16():
     check(graph, options, [draw(graph, {BATCH: 2, LENGTH: 300, PAST: 333})], TOLERANCES[dtype])
 
 
-def test_an_encoder_is_all_elastic_and_equal_groups_compile_once():
+def test_an_encoder_needs_no_exact_size_and_equal_groups_compile_once():
     model = mindrt.load(encoder(), precision="float16", **INTERPRETED)
-    assert all(kernel.elastic for kernel in kernels(model))
+    assert not dims.symbols_of(kernel.exact for kernel in kernels(model))
     assert [kernel.name for kernel in kernels(model)].count("torch addmm") >= 1
     assert "embedding" not in "".join(source.text for source in sources(model))
 

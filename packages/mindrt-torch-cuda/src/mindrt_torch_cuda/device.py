@@ -26,8 +26,9 @@ from mindrt.backend import (
     dtypes,
 )
 from mindrt.backend import operators as op
+from mindrt_torch_cuda.capturing import graph_lock
 from mindrt_torch_cuda.faults import PendingReports
-from mindrt_torch_cuda.graphs import GraphCache, graph_lock
+from mindrt_torch_cuda.graphs import GraphCache
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.replay import ReplayedSequence
 from mindrt_torch_cuda.tensors import NUMPY_DTYPES, from_numpy, to_numpy
@@ -156,7 +157,7 @@ class TorchDevice(DeviceContext):
 
 
 def _gains_from_generation(node: Node) -> bool:
-    """A lone node does where its sizes change: the generated kernel is elastic, and Torch's would not be."""
+    """A lone node does where its sizes change: a generated kernel reads them from the device, and Torch's cannot."""
     if node.operator is op.fused:
         return True
     lone = node.operator in (op.attention, op.banded_attention) or (

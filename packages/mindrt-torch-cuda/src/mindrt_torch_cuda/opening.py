@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from mindrt.backend import DeviceError, InputError, Options
+from mindrt_torch_cuda.capturing import Capturer
 from mindrt_torch_cuda.device import TorchDevice
 from mindrt_torch_cuda.graphs import GraphCache
 from mindrt_torch_cuda.queues import CudaQueue, Queue
@@ -15,6 +16,7 @@ _SHARE_FOR_GRAPHS = 8
 """A Model stops capturing once its graphs hold one part in so many of the GPU's memory."""
 
 _queue_of = cache(CudaQueue)
+_capturer_of = cache(Capturer)
 
 
 def open_host(options: Options) -> TorchDevice:
@@ -35,7 +37,7 @@ def open_cuda(options: Options) -> TorchDevice:
     wants_triton = _choice(options, "triton", (True, False))
     gpu = find_gpu(options.device)
     properties = torch.cuda.get_device_properties(gpu)
-    graphs = GraphCache(gpu, most_graphs, properties.total_memory // _SHARE_FOR_GRAPHS)
+    graphs = GraphCache(_capturer_of(gpu), most_graphs, properties.total_memory // _SHARE_FOR_GRAPHS)
     device = TorchDevice(options, _queue_of(gpu), graphs, f"{properties.name}, sm_{properties.major}{properties.minor}")
     if wants_triton and find_spec("triton"):
         from mindrt_torch_cuda.triton_kernels.compiler import GpuCompiler

@@ -24,7 +24,8 @@ class ProductStep(Step):
         self._read, (self._written,) = layouts_of(node)
         left, *others = (operand.view for operand in operands)
         # Each row of the result depends on one row of the left operand alone, so surplus rows do no harm.
-        self.elastic = not dims.symbols_of((left.shape[1:], left.strides, left.offset, *others))
+        self.exact = tuple(dims.symbols_of((left.shape[1:], left.strides, left.offset, *others)))
+        self.wasteful = left.shape[:1]
         # Torch refuses a view that reaches past its tensor, so no more rows may be taken than the tensors hold.
         rows, columns = dims.product(left.shape[:-1]), others[0].shape[-1]
         reach = sum(((size - 1) * step for size, step in zip(left.shape, left.strides, strict=True)), left.offset + 1)

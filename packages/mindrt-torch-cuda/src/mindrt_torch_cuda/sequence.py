@@ -1,14 +1,13 @@
 """The kernels of a recording as one step, with one table of sizes and one vector of evidence."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from mindrt.backend import Dim, KernelError, Origin, Recording, Sizes, Value
+from mindrt.backend import Dim, KernelError, Origin, Recording, Sizes, last_uses
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.step import Call, Step
 
@@ -32,31 +31,26 @@ class StepSequence(Step):
     def __init__(self, queue: Queue, recording: Recording) -> None:
         super().__init__(queue, "sequence")
         steps = [(node, cast("Step", kernel)) for node, kernel in recording.steps]
-        last_reader = {value: node for node, _ in steps for value in (*node.inputs, *node.outputs)}
-        places = {value: place for place, value in enumerate({**dict.fromkeys(recording.inputs), **last_reader})}
+        uses = [(*node.inputs, *node.outputs) for node, _ in steps]
+        values = dict.fromkeys((*recording.inputs, *(value for used in uses for value in used)))
+        places = {value: place for place, value in enumerate(values)}
         self._rest = [recording.weights.get(value, queue.no_words) for value in list(places)[len(recording.inputs) :]]
         self._results = [places[value] for value in recording.outputs]
 
-        dying: dict[object, list[Value]] = defaultdict(list)
-        for value in last_reader.keys() - recording.outputs:
-            dying[last_reader[value]].append(value)
         # Layers that are alike read the same sizes, and share their part of the table.
         tables: dict[tuple[Dim, ...], int] = {}
         self._entries = []
-        for node, step in steps:
-            reads, writes, frees = ([places[x] for x in values] for values in (node.inputs, node.outputs, dying[node]))
+        for (node, step), dying in zip(steps, last_uses(uses, recording.outputs), strict=True):
+            reads, writes, frees = ([places[x] for x in group] for group in (node.inputs, node.outputs, dying))
             evidence = slice(len(self.guards), len(self.guards) + len(step.guards))
             table = tables.setdefault(step.table, len(tables))
             self._entries.append(_Entry(step, node.origins, reads, writes, frees, table, evidence))
             self.guards += step.guards
         self._table_lengths = [len(table) for table in tables]
         self.table = tuple(dim for table in tables for dim in table)
-        self.elastic = all(step.elastic for _, step in steps)
-        limits = (
-            *(size for value in places for size in value.shape),
-            *(limit for _, step in steps for limit in step.limits),
-        )
-        self.limits = tuple({limit for limit in limits if not isinstance(limit, int)})
+        self.exact = _changing(step.exact for _, step in steps)
+        self.limits = _changing([*(value.shape for value in places), *(step.limits for _, step in steps)])
+        self.wasteful = _changing(step.wasteful for _, step in steps)
 
     def bind(self, sizes: Sizes) -> Call:
         calls, nothing = [(entry, entry.step.bind(sizes)) for entry in self._entries], self.queue.no_words
@@ -78,3 +72,7 @@ class StepSequence(Step):
             return [tensors[place] for place in self._results]
 
         return call
+
+
+def _changing(groups: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
+    return tuple({size for group in groups for size in group if not isinstance(size, int)})

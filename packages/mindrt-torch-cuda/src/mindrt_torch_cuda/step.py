@@ -26,13 +26,15 @@ class Step(Kernel):
     table: tuple[Dim, ...] = ()
     """The sizes that it reads from device memory, where they can change between the replays of one CUDA graph."""
     guards: tuple[Guard, ...] = ()
-    elastic = False
-    """Whether a call that is bound to some sizes also serves smaller ones, given their table.
+    exact: tuple[Dim, ...] = ()
+    """A call that is bound to some sizes also serves smaller ones, given their table, if these are the same under both.
 
     Each tensor then has the larger shape, and its first bytes hold the smaller one's elements, dense.
     """
     limits: tuple[Dim, ...] = ()
     """What, besides the sizes of its tensors, must be no greater under the smaller sizes."""
+    wasteful: tuple[Dim, ...] = ()
+    """The sizes whose surplus it then computes, where a generated kernel would skip it."""
 
     def __init__(self, queue: Queue, name: str) -> None:
         self.queue = queue

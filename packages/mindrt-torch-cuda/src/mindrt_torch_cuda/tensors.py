@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 ALIGNMENT = 16
 """In bytes: what a GPU's widest loads need."""
+_FEWEST_JOINT_COPIES = 4
+"""Torch's kernel for a list of tensors spreads each over few blocks, so a short list is quicker one by one."""
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -67,6 +70,32 @@ def dense(tensor: Tensor, layout: Layout) -> Tensor:
         return tensor
     copy = physical.clone(memory_format=torch.contiguous_format)
     return copy.permute(np.argsort(layout.order).tolist()) if layout.order else copy
+
+
+def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copy to the first of each pair from the second. Many floats, such as a decoder's caches, take one call."""
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for pair in pairs:
+        by_dtype[pair[0].dtype].append(pair)
+    for dtype, alike in by_dtype.items():
+        if dtype.is_floating_point and len(alike) >= _FEWEST_JOINT_COPIES:
+            torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
+        else:
+            for target, source in alike:
+                target.copy_(source)
+
+
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    """Whether integers are equal, and floats within `tolerance` of each tensor's largest. It waits for the device."""
+    verdicts = [_close(a, b, tolerance).all() for a, b in zip(found, expected, strict=True) if b.numel()]
+    return not verdicts or bool(torch.stack(verdicts).all())
+
+
+def _close(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    if not expected.is_floating_point():
+        return found.long() == expected.long()
+    bound = expected.nan_to_num(0, 0, 0).abs().max() * tolerance
+    return ((found - expected).abs() <= bound) | (found == expected) | (found.isnan() & expected.isnan())
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class TorchStep(Step):
         self._shapes_known = not node.defines
         # A graph would repeat a draw, and Torch may free the plan that a captured call of cuFFT needs.
         self.recordable = not (node.defines or node.operator.random or node.operator is op.fourier_transform)
-        self.elastic = not node.symbols
+        self.exact = tuple(node.symbols)
 
     def bind(self, sizes: Sizes) -> Call:
         if self._shapes_known and all(sizes[type.size] == 0 for type in self._types):
@@ -81,8 +81,7 @@ class ReshapeStep(TorchStep):
 
     def __init__(self, queue: Queue, node: Node, function: Function) -> None:
         super().__init__(queue, node, function)
-        surplus = node.output.type.size - node.inputs[0].type.size
-        self.elastic, self.limits = True, (surplus, -surplus)
+        self.exact = (node.output.type.size - node.inputs[0].type.size,)
 
 
 class ConvolutionStep(TorchStep):
@@ -107,7 +106,7 @@ class SizesStep(Step):
 
     def __init__(self, queue: Queue, node: Node) -> None:
         super().__init__(queue, "torch sizes")
-        self.table, self.elastic = node.dims("elements"), True
+        self.table = node.dims("elements")
         self._shape, self._dtype = node.integers("shape"), TORCH_DTYPES[node.output.dtype]
 
     def bind(self, sizes: Sizes) -> Call:

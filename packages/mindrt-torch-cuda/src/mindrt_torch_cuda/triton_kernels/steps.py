@@ -32,7 +32,6 @@ def fusion_support(programs: Programs) -> FusionSupport:
 class TritonStep(Step):
     """A generated kernel. It is printed when it is made, which finds out whether it can be, and compiled later."""
 
-    elastic = True
     _program: Program
 
     def __init__(self, queue: Queue, node: Node, nests: Sequence[LoopNest], programs: Programs) -> None:
