@@ -11,8 +11,8 @@ It computes at once, but it keeps CUDA's rules, and raises or spoils memory wher
 
 It keeps two rules of Torch 2.11 as well:
 
-- cuBLAS gets a workspace at a thread's first product on a stream, from whichever pool is then in use. Emptying the cache
-  frees it if that pool has ended, or if it is ordinary memory and Torch has forgotten it.
+- cuBLAS gets a workspace at a thread's first product on a stream, from whichever pool is then in use. Emptying the
+  cache frees it if that pool has ended, or if it is ordinary memory and Torch has forgotten it.
 - After a capture that could not be ended, the allocator of pinned memory goes on recording: it refuses the pool to any
   other capture, and asks the failed graph about each allocation.
 
@@ -182,9 +182,13 @@ class Gpu:
         self.workspaces = {}
         """cuBLAS's, by thread and stream."""
         self.computes = True
+        self.properties = SimpleNamespace(
+            name="Double", major=9, minor=0, total_memory=2**36, multi_processor_count=132
+        )
         self.counts = Counter()
-        """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads; and
-        of the "generated" kernels that Python has launched or captured."""
+        """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads."""
+        self.grids = []
+        """The count of programs of each generated kernel that Python has launched or captured."""
         self.capturing = False
         self._arriving = []
         self._every_workspace = []
@@ -359,7 +363,7 @@ class Gpu:
                 tensors = arguments[: len(source.tensors)]
                 require(all(map(self.holds, arguments)), "a kernel was given host memory")
                 require(all(x.data_ptr() % 16 == 0 for x in tensors), "a kernel was given an unaligned address")
-                self.counts["generated"] += 1
+                self.grids.append(grid[0])
                 kernel = _interpreted(source)(grid[0]) if self.computes else lambda *unread: None
                 self.launch(kernel, arguments, {}, tensors[-1:])
 
@@ -391,13 +395,12 @@ class _Compiled:
 def installed(monkeypatch):
     """Replace what the backend uses of `torch.cuda`, and Triton's compiler by its interpreter."""
     gpu, selected = Gpu(), CudaQueue.selected
-    properties = SimpleNamespace(name="Double", major=9, minor=0, total_memory=2**36)
     replacements = {
         "init": lambda: None,
         "current_device": lambda: 0,
         "device_count": lambda: 1,
         "device": lambda device: nullcontext(),
-        "get_device_properties": lambda device: properties,
+        "get_device_properties": lambda device: gpu.properties,
         "default_stream": lambda device=None: gpu.default,
         "current_stream": lambda device=None: gpu.stream,
         "Stream": lambda device=None, priority=0: Stream(gpu),

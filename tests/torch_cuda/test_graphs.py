@@ -24,11 +24,11 @@ def layers():
     return build(function, (LENGTH, 8))
 
 
-def check(model, graph, *bindings):
+def check(model, graph, *bindings, tolerance=1e-5):
     reference = plain(graph)
     for seed, sizes in enumerate(bindings):
         feeds = draw(graph, sizes, seed)
-        assert_close(run(model, feeds), run(reference, feeds))
+        assert_close(run(model, feeds), run(reference, feeds), tolerance)
 
 
 def check_layers(model, *lengths):

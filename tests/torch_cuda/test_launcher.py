@@ -13,7 +13,7 @@ import triton
 
 from mindrt.backend import dtypes
 from mindrt_torch_cuda.triton_kernels.compiler import GpuCompiler
-from mindrt_torch_cuda.triton_kernels.source import Source
+from mindrt_torch_cuda.triton_kernels.source import Source, Target
 
 STREAM = 0x5EA
 
@@ -28,7 +28,7 @@ def launch_into_the_stand_in():
         return ctypes.c_longlong.in_dll(driver, name).value
 
     source = Source("    tl.store(tensor1, tl.load(tensor0))\n", (dtypes.BOOL, dtypes.BFLOAT16), warps=8)
-    program = GpuCompiler(torch.device("cuda", 0), 90).request(source).result()
+    program = GpuCompiler(torch.device("cuda", 0), Target(90, 132)).request(source).result()
     assert noted("launches") == 0
     tensors = [torch.zeros(1), torch.zeros(1), torch.zeros(3)[1:], torch.zeros(0)]
     program(7)(*tensors)

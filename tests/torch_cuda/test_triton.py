@@ -22,7 +22,7 @@ TOLERANCES = {dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 2e-2, dtypes.FLOAT64: 1e-12
 
 
 def sources(model):
-    return {kernel._source for kernel in kernels(model) if isinstance(kernel, TritonStep)}
+    return {source for kernel in kernels(model) if isinstance(kernel, TritonStep) for source in kernel.sources}
 
 
 def check(graph, options, feeds, tolerance=1e-5):
@@ -86,6 +86,7 @@ NESTS = {
     "long rows": (lambda x: op.log_softmax(x, axes=(1,)), (BATCH, 9000)),
     "strided rows": (lambda x: op.reduce_sum(op.sin(x), axes=(1,)), (BATCH, LENGTH, 40)),
     "several axes": (lambda x: [op.reduce_max(x, axes=(0, 2)), op.reduce_min(x, axes=(0, 2))], (BATCH, 3, LENGTH)),
+    "outer product": (op.matmul, (BATCH, 5, 1), (BATCH, 1, LENGTH)),
     "integer sum": (lambda x: op.reduce_sum(x, axes=(0, 1)), ValueType(dtypes.INT8, (BATCH, LENGTH))),
     "any": (lambda x: op.reduce_max(x, axes=(1,)), ValueType(dtypes.BOOL, (BATCH, LENGTH))),
 }
@@ -140,7 +141,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.FLOAT16], ids=str)
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention(generating, name, dtype):
-    graph, shapes = ATTENTIONS[name](dtype), [(2, 1, 70), (1, 18, 5), (1, 2, 0)]
+    graph, shapes = ATTENTIONS[name](dtype), [(1, 1, 140), (1, 18, 5), (2, 2, 0)]
     shapes += [(1, 67, 67)] * (dtype == dtypes.FLOAT16)
     feeds = [draw(graph, dict(zip((BATCH, LENGTH, PAST), shape, strict=True))) for shape in shapes]
     check(graph, generating, feeds, TOLERANCES.get(dtype, 1e-5))

@@ -10,6 +10,7 @@ from mindrt_torch_cuda.capturing import Capturer
 from mindrt_torch_cuda.device import TorchDevice
 from mindrt_torch_cuda.graphs import GraphCache
 from mindrt_torch_cuda.queues import CudaQueue, Queue
+from mindrt_torch_cuda.triton_kernels.source import Target
 
 DEFAULT_GRAPHS = 64
 _SHARE_FOR_GRAPHS = 8
@@ -42,7 +43,8 @@ def open_cuda(options: Options) -> TorchDevice:
     if wants_triton and find_spec("triton"):
         from mindrt_torch_cuda.triton_kernels.compiler import GpuCompiler
 
-        device.use_triton(GpuCompiler(gpu, 10 * properties.major + properties.minor))
+        target = Target(10 * properties.major + properties.minor, properties.multi_processor_count)
+        device.use_triton(GpuCompiler(gpu, target))
     elif wants_triton:
         device.remark = "nothing is fused, since triton is not installed"
     return device

@@ -1,18 +1,44 @@
-"""A product that anchors a fused group: cuBLAS reads its operands through strides, and adds its bias.
+"""Products that anchor a fused group and are left to a library, which reads their operands through strides.
 
-Any longer epilogue is declined, and so goes to the generated kernel that follows.
+cuBLAS adds a bias. Any longer epilogue is declined, and so goes to the generated kernel that follows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
-from mindrt.backend import Declined, Dim, LoopNest, Node, Sizes, View, dims, dtypes, loops
+from mindrt.backend import Declined, Dim, Layout, LoopNest, Node, Sizes, View, dims, dtypes, loops
 from mindrt.backend import operators as op
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.step import Call, Step, layouts_of
 from mindrt_torch_cuda.tensors import Buffer, dense
-from mindrt_torch_cuda.torch_kernels.linear import matmul
+from mindrt_torch_cuda.torch_kernels.linear import attention, banded_attention, matmul
+from mindrt_torch_cuda.triton_kernels.source import Unprintable
+
+
+def _through(view: View, layout: Layout, sizes: Sizes) -> Callable[[Tensor], Tensor]:
+    shape, strides, offset = sizes.of(view.shape), sizes.of(view.strides), sizes[view.offset]
+
+    def see(tensor: Tensor) -> Tensor:
+        whole = dense(tensor, layout)
+        return whole.as_strided(shape, strides, int(whole.storage_offset()) + offset)
+
+    return see
+
+
+def _reader(
+    windows: Sequence[loops.Window], layouts: Sequence[Layout], sizes: Sizes
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """What makes the operands of a node's inputs."""
+    views = [(window.input, _through(window.view, layouts[window.input], sizes)) for window in windows]
+    return lambda inputs: [see(inputs[index]) for index, see in views]
+
+
+def _runs_backwards(views: Sequence[View]) -> bool:
+    """Torch has no negative strides."""
+    return not all(dims.at_most(0, stride) for view in views for stride in view.strides)
 
 
 class ProductStep(Step):
@@ -34,19 +60,73 @@ class ProductStep(Step):
 
     def bind(self, sizes: Sizes) -> Call:
         result = Buffer.of(self._type, self._written, sizes)
-        windows = [
-            (x.input, self._read[x.input], sizes.of(x.view.shape), sizes.of(x.view.strides), sizes[x.view.offset])
-            for x in self._operands
-        ]
+        read = _reader(self._operands, self._read, sizes)
 
         def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
-            operands = []
-            for index, layout, shape, strides, offset in windows:
-                whole = dense(inputs[index], layout)
-                operands.append(whole.as_strided(shape, strides, int(whole.storage_offset()) + offset))
-            return (matmul(*operands).contiguous().as_strided(result.shape, result.strides),)
+            return (matmul(*read(inputs)).contiguous().as_strided(result.shape, result.strides),)
 
         return call
+
+
+class AttentionStep(Step):
+    """Torch's fused attention, for the sizes at which a group's generated kernels would be slow."""
+
+    def __init__(self, queue: Queue, node: Node, nest: LoopNest, anchor: loops.Anchor) -> None:
+        super().__init__(queue, "torch attention")
+        self.exact = tuple(node.symbols)
+        self._anchor = anchor
+        self._stores = [(it.output, View(nest.extents, it.access.strides, it.access.offset)) for it in nest.stores]
+        self._types = [value.type for value in node.outputs]
+        self._read, self._written = layouts_of(node)
+        if _runs_backwards([*(window.view for window in anchor.operands), *(view for _, view in self._stores)]):
+            raise Unprintable("Torch has no negative strides")
+
+    def bind(self, sizes: Sizes) -> Call:
+        function = attention if self._anchor.operator is op.attention else banded_attention
+        attend = partial(function, **{name: sizes.resolve(value) for name, value in self._anchor.attributes})  # type: ignore[arg-type]
+        read = _reader(self._anchor.operands, self._read, sizes)
+        buffers = [Buffer.of(type, layout, sizes) for type, layout in zip(self._types, self._written, strict=True)]
+        stores = [(index, _through(view, self._written[index], sizes)) for index, view in self._stores]
+
+        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+            outputs = [buffer.allocate(self.queue.device) for buffer in buffers]
+            if outputs[0].numel():
+                result = attend(*read(inputs))
+                for index, see in stores:
+                    see(outputs[index]).copy_(result)
+            return outputs
+
+        return call
+
+
+def without_outer_product(nest: LoopNest) -> LoopNest:
+    """A product that sums one term, as rotary positions' does, is a multiplication, which needs no library."""
+    anchor = nest.anchor
+    if not anchor or anchor.operator is not op.matmul or anchor.operands[0].view.shape[-1] != 1:
+        return nest
+    if any(isinstance(step, loops.CheckedIndex) for step in nest.steps):
+        return nest
+    left, right = anchor.operands
+    factors = (
+        loops.Load(left.dtype, left.input, loops.Access((*left.view.strides[:-1], 0), left.view.offset)),
+        loops.Load(
+            right.dtype,
+            right.input,
+            loops.Access((*right.view.strides[:-2], 0, right.view.strides[-1]), right.view.offset),
+        ),
+    )
+    steps = (_after(step, len(factors)) for step in nest.steps)
+    stores = (replace(store, step=store.step + len(factors)) for store in nest.stores)
+    return LoopNest(nest.extents, (*factors, *steps), tuple(stores))
+
+
+def _after(step: loops.Step, count: int) -> loops.Step:
+    """A step of an epilogue, behind the loads of the factors."""
+    if isinstance(step, loops.AnchorResult):
+        return loops.Compute(step.dtype, op.multiply, (0, 1))
+    if isinstance(step, loops.Compute):
+        return replace(step, operands=tuple(operand + count for operand in step.operands))
+    return step
 
 
 def product_step(queue: Queue, node: Node, nests: Sequence[LoopNest]) -> ProductStep | Declined:
@@ -59,7 +139,7 @@ def product_step(queue: Queue, node: Node, nests: Sequence[LoopNest]) -> Product
         if bias is None:
             return Declined("cuBLAS adds a row of biases, and has no other epilogue")
         operands.append(bias)
-    if not all(dims.at_most(0, stride) for operand in operands for stride in operand.view.strides):
+    if _runs_backwards([operand.view for operand in operands]):
         return Declined("Torch has no negative strides")
     if len(nest.extents) == 2 and not operands[1].view.symbols and dims.symbols_of([operands[0].view.strides]):
         return Declined("a copy of the rows lets one CUDA graph serve many shapes")

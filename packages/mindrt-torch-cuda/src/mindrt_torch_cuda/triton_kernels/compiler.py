@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 from mindrt.backend import DType, dtypes
 from mindrt_torch_cuda.tensors import ALIGNMENT
 from mindrt_torch_cuda.triton_kernels.programs import MOST_PROGRAMS, Program, Programs, defined
-from mindrt_torch_cuda.triton_kernels.source import Source
+from mindrt_torch_cuda.triton_kernels.source import Source, Target
 
 _WARP = 32
 _OPTIONS = {
@@ -68,10 +68,10 @@ def load_program(source: Source, device: torch.device, capability: int) -> Progr
 class GpuCompiler(Programs):
     """Compiles several sources at once."""
 
-    def __init__(self, device: torch.device, capability: int) -> None:
-        super().__init__()
-        self._device, self._capability = device, capability
-        _start_up(capability)
+    def __init__(self, device: torch.device, target: Target) -> None:
+        super().__init__(target)
+        self._device = device
+        _start_up(target.capability)
 
     def _start(self, source: Source) -> Future[Program]:
-        return _workers.submit(load_program, source, self._device, self._capability)
+        return _workers.submit(load_program, source, self._device, self.target.capability)

@@ -18,8 +18,9 @@ from triton.runtime.interpreter import FunctionRewriter, GridExecutor, TensorHan
 from mindrt.backend import Array, dtypes
 from mindrt_torch_cuda.triton_kernels.expressions import LIBRARY_FUNCTIONS
 from mindrt_torch_cuda.triton_kernels.programs import Program, Programs, defined
-from mindrt_torch_cuda.triton_kernels.source import Source
+from mindrt_torch_cuda.triton_kernels.source import Source, Target
 
+_H100 = Target(capability=90, processors=132)
 _running = threading.Lock()
 """The interpreter patches Triton's language while it runs."""
 
@@ -47,7 +48,7 @@ _NAMES = {
     "tl": _Language(),
     "libdevice": SimpleNamespace(**_LIBRARY),
     # Triton 3.6 cannot turn its own scalar into an integer under NumPy 2.4.
-    "range": lambda start, stop, step: range(start, stop.handle.data.item(), step),
+    "range": lambda *bounds: range(*(it if isinstance(it, int) else it.handle.data.item() for it in bounds)),
     # The interpreter patches the modules that it finds among a kernel's globals.
     "language": language,
     "core": language.core,
@@ -57,6 +58,9 @@ _NAMES = {
 class Interpreter(Programs):
     dtypes = dtypes.ALL - {dtypes.BFLOAT16}
     """It truncates to bfloat16 where a GPU rounds, and multiplies its bits as integers."""
+
+    def __init__(self) -> None:
+        super().__init__(_H100)
 
     def _start(self, source: Source) -> Future[Program]:
         with defined(source, _NAMES) as function:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TypeAlias, cast
 
 from mindrt.backend import DType, dtypes
-from mindrt_torch_cuda.triton_kernels.source import KERNEL_NAME, Source
+from mindrt_torch_cuda.triton_kernels.source import KERNEL_NAME, Source, Target
 
 Program: TypeAlias = Callable[[int], Callable[..., object]]
 """Maps a count of programs to a function that launches so many, given the kernel's arguments."""
@@ -24,7 +24,8 @@ class Programs(ABC):
 
     dtypes: Set[DType] = dtypes.ALL
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.compiles = 0
         self._built: dict[Source, Future[Program]] = {}
         self._lock = threading.Lock()

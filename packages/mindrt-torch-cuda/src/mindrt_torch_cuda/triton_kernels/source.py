@@ -1,12 +1,13 @@
 """A thin layer for writing a Triton kernel's text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from mindrt.backend import Dim, DType, dtypes
+from mindrt.backend import Dim, DType, ValueType, dtypes
+from mindrt_torch_cuda.faults import Guard
 
 KERNEL_NAME = "mindrt_kernel"
 _POWERS = (16, 8, 4, 2)
@@ -20,7 +21,8 @@ class Unprintable(Exception):
 class Source:
     """All that decides what Triton compiles. No name from a model is in it, so equal groups give equal sources.
 
-    The kernel's arguments are pointers: its inputs and outputs, which are aligned, and then its table and evidence.
+    The kernel's arguments are pointers: its inputs, outputs and scratch tensors, which are aligned, and then its table
+    and evidence.
     """
 
     text: str
@@ -36,13 +38,44 @@ class Source:
         return f"def {KERNEL_NAME}({', '.join(self.parameters)}):\n{self.text}"
 
 
-class Writer:
-    """Collects a kernel's lines, and the sizes that it reads from its table."""
+@dataclass(frozen=True)
+class Target:
+    """What the kernels' forms depend on, of a GPU."""
 
-    def __init__(self) -> None:
+    capability: int
+    """As in `sm_90`."""
+    processors: int
+    """Its streaming multiprocessors, each of which runs a few programs at once."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch."""
+
+    source: Source
+    programs: Dim
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to compute a node, which is right for any sizes: launches in turn, and the tensors that they pass on."""
+
+    stages: tuple[Stage, ...]
+    scratch: tuple[ValueType, ...] = ()
+    when: Dim = 1
+    """The condition under which it is better than the methods after it."""
+
+
+class Writer:
+    """Collects the lines of a node's kernels, one kernel after another. They share a table of sizes, and guards."""
+
+    def __init__(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
         self.table: list[Dim] = []
-        self._sizes: dict[Dim, str] = {}
-        self._reads: list[str] = []
+        self.guards: dict[Hashable, Guard] = {}
+        self._inputs = len(inputs)
+        self._tensors = (*inputs, *outputs)
+        self._places: dict[Dim, int] = {}
+        self._reads: dict[str, None] = {}
         self._lines: list[str] = []
         self._indent = ""
 
@@ -60,18 +93,30 @@ class Writer:
         """A literal, or the name of an int64 that is read from the table. So no new shape needs a new compilation."""
         if isinstance(dim, int):
             return str(dim)
-        if dim not in self._sizes:
-            # Triton uses wide loads only where it can see that sizes and strides are multiples of their width.
-            factor = next((power for power in _POWERS if dim % power == 0), 1)
-            name = self._sizes[dim] = f"size{len(self.table)}"
-            self._reads.append(f"{name} = tl.load(table + {len(self.table)})" + (f" * {factor}" if factor > 1 else ""))
+        # Triton uses wide loads only where it can see that sizes and strides are multiples of their width.
+        factor = next((power for power in _POWERS if dim % power == 0), 1)
+        if dim not in self._places:
+            self._places[dim] = len(self.table)
             self.table.append(dim // factor)
-        return self._sizes[dim]
+        place = self._places[dim]
+        self._reads[f"size{place} = tl.load(table + {place})" + (f" * {factor}" if factor > 1 else "")] = None
+        return f"size{place}"
 
     def terms(self, pairs: Iterable[tuple[str, Dim]], offset: Dim = 0) -> list[str]:
         """The parts of an address: each index times its stride, and the offset. Those that are zero are left out."""
         parts = [index if stride == 1 else f"{index} * {self.size(stride)}" for index, stride in pairs if stride != 0]
         return parts if offset == 0 else [self.size(offset), *parts]
+
+    def guard(self, key: Hashable, guard: Guard) -> int:
+        """Its place in the evidence."""
+        self.guards.setdefault(key, guard)
+        return list(self.guards).index(key)
+
+    def output(self, index: int) -> str:
+        return f"tensor{self._inputs + index}"
+
+    def scratch(self, index: int) -> str:
+        return f"tensor{len(self._tensors) + index}"
 
     def unravel(self, flat: str, names: Sequence[str], extents: Sequence[Dim]) -> None:
         """Give `names` to the coordinates of a row-major position. No extent may be zero here."""
@@ -80,8 +125,12 @@ class Writer:
             flat = f"{flat} // {self.size(extent)}"
         self.line(f"{names[0]} = {flat}")
 
-    def finish(self, tensors: Sequence[DType], warps: int) -> Source:
-        return Source("".join(f"    {line}\n" for line in (*self._reads, *self._lines)), tuple(tensors), warps)
+    def finish(self, programs: Dim, warps: int, scratch: Sequence[ValueType] = ()) -> Stage:
+        """The kernel so far. The next line begins another."""
+        text = "".join(f"    {line}\n" for line in (*self._reads, *self._lines))
+        self._reads.clear()
+        self._lines.clear()
+        return Stage(Source(text, (*self._tensors, *(type.dtype for type in scratch)), warps), programs)
 
 
 def triton_dtype(dtype: DType) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from mindrt.backend import Declined, FusionSupport, LoopNest, Node, Sizes, loops_of
+from mindrt.backend import DEFAULT_LAYOUT, Declined, FusionSupport, LoopNest, Node, Sizes, dims, loops_of
 from mindrt.backend import operators as op
-from mindrt_torch_cuda.faults import Guard
-from mindrt_torch_cuda.product import product_step
+from mindrt_torch_cuda.product import AttentionStep, product_step, without_outer_product
 from mindrt_torch_cuda.queues import Queue
 from mindrt_torch_cuda.step import Call, Step, layouts_of
 from mindrt_torch_cuda.tensors import Buffer, dense
@@ -15,7 +14,9 @@ from mindrt_torch_cuda.triton_kernels.attention import print_attention
 from mindrt_torch_cuda.triton_kernels.expressions import FORMS
 from mindrt_torch_cuda.triton_kernels.nests import REDUCTIONS, print_nests
 from mindrt_torch_cuda.triton_kernels.programs import Program, Programs
-from mindrt_torch_cuda.triton_kernels.source import Unprintable, Writer
+from mindrt_torch_cuda.triton_kernels.source import Source, Unprintable, Writer
+
+_LEFT_TO_TORCH = "Torch's fused attention suits this GPU, dtype and size of head better"
 
 
 def fusion_support(programs: Programs) -> FusionSupport:
@@ -30,39 +31,62 @@ def fusion_support(programs: Programs) -> FusionSupport:
 
 
 class TritonStep(Step):
-    """A generated kernel. It is printed when it is made, which finds out whether it can be, and compiled later."""
+    """Generated kernels. They are printed when it is made, which finds out whether they can be, and compiled later.
 
-    _program: Program
+    The sizes choose among its methods. Attention may have none for many queries, and then leaves those to Torch.
+    """
 
     def __init__(self, queue: Queue, node: Node, nests: Sequence[LoopNest], programs: Programs) -> None:
-        writer, guards, anchor = Writer(), list[Guard](), nests[0].anchor
+        writer = Writer([value.dtype for value in node.inputs], [value.dtype for value in node.outputs])
+        anchor = nests[0].anchor if len(nests) == 1 else None
         super().__init__(queue, "triton attention" if anchor else "triton loops")
-        if anchor and len(nests) == 1:
-            self._count, warps = print_attention(writer, nests[0], anchor, len(node.inputs))
+        self._otherwise: Step | None = None
+        if anchor:
+            self.methods = list(print_attention(writer, nests[0], anchor, programs.target))
+            if not self.methods:
+                raise Unprintable(_LEFT_TO_TORCH)
+            if (when := self.methods[-1].when) != 1:
+                self._otherwise = AttentionStep(queue, node, nests[0], anchor)
+                self.exact = (when, *(dims.select(when, 0, size) for size in self._otherwise.exact))
+                self.note = f"for many queries, {_LEFT_TO_TORCH}"
         else:
-            self._count, warps = print_nests(writer, nests, len(node.inputs), guards)
-        self._source = writer.finish([value.dtype for value in (*node.inputs, *node.outputs)], warps)
-        self.table, self.guards, self.limits = tuple(writer.table), tuple(guards), (self._count,)
-        self._programs, self._types = programs, [value.type for value in node.outputs]
+            self.methods = list(print_nests(writer, nests, programs.target))
+        stages = [stage for method in self.methods for stage in method.stages]
+        self.sources = [stage.source for stage in stages]
+        self.table = tuple(writer.table)
+        self.guards = tuple(writer.guards.values())
+        self.limits = (*(it.programs for it in stages), *(type.size for it in self.methods for type in it.scratch))
+        self._programs = programs
+        self._loaded: dict[Source, Program] = {}
+        self._types = [value.type for value in node.outputs]
         self._read, self._written = layouts_of(node)
 
     def source(self) -> str:
-        return self._source.function
+        return "\n".join(source.function for source in self.sources)
 
     def start(self) -> None:
-        self._programs.request(self._source)
+        for source in self.sources:
+            self._programs.request(source)
 
     def prepare(self) -> None:
-        self._program = self._programs.request(self._source).result()
+        self.start()
+        self._loaded = {source: self._programs.request(source).result() for source in self.sources}
 
     def bind(self, sizes: Sizes) -> Call:
+        if self._otherwise and not sizes[self.methods[-1].when]:
+            return self._otherwise.bind(sizes)
+        method = next(method for method in self.methods if sizes[method.when])
         buffers = [Buffer.of(type, layout, sizes) for type, layout in zip(self._types, self._written, strict=True)]
-        launch, device, layouts = self._program(sizes[self._count]), self.queue.device, self._read
+        buffers += [Buffer.of(type, DEFAULT_LAYOUT, sizes) for type in method.scratch]
+        launches = [self._loaded[stage.source](sizes[stage.programs]) for stage in method.stages]
+        device, layouts, count = self.queue.device, self._read, len(self._types)
 
         def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
-            outputs = [buffer.allocate(device) for buffer in buffers]
-            launch(*map(dense, inputs, layouts), *outputs, table, evidence)
-            return outputs
+            read = list(map(dense, inputs, layouts))
+            written = [buffer.allocate(device) for buffer in buffers]
+            for launch in launches:
+                launch(*read, *written, table, evidence)
+            return written[:count]
 
         return call
 
@@ -71,6 +95,7 @@ def generated_step(queue: Queue, node: Node, programs: Programs, support: Fusion
     nests = loops_of(node, support)
     if isinstance(nests, Declined):
         return nests
+    nests = tuple(map(without_outer_product, nests))
     if any(nest.anchor and nest.anchor.operator is op.matmul for nest in nests):
         return product_step(queue, node, nests)
     try:
