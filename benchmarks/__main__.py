@@ -6,13 +6,14 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import gpu, machine, report, zoo
+from benchmarks import gpu, machine, padding, report, zoo
 from benchmarks.engines import ENGINES
 from benchmarks.latency import EVERY_WORKLOAD
 from benchmarks.section import Settings
 
 SECTIONS = {
     "latency": True,
+    "padding": True,
     "footprint": True,
     "startup": True,
     "scaling": True,
@@ -41,7 +42,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--save", action="store_true", help="replace these sections' figures in docs/performance.md")
     arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.names) - {*SECTIONS, *EVERY_WORKLOAD, *gpu.WORKLOADS, *zoo.MODELS, "small-mlp"}:
+    if unknown := set(arguments.names) - {
+        *SECTIONS,
+        *EVERY_WORKLOAD,
+        *gpu.WORKLOADS,
+        *padding.NAMES,
+        *zoo.MODELS,
+        "small-mlp",
+    }:
         parser.error(f"there is no {', '.join(unknown)}. {parser.epilog}")
     in_part = arguments.quick or arguments.peer or arguments.device == "torch-cpu"
     if arguments.save and (in_part or set(arguments.names) - set(SECTIONS)):

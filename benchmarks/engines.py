@@ -26,10 +26,12 @@ class Narrow:
 
 
 class Mindrt:
-    def __init__(self, path: Path, threads: int, narrow: Narrow | None = None) -> None:
+    def __init__(self, path: Path, threads: int, narrow: Narrow | None = None, skip_padding: str | None = None) -> None:
         import mindrt
 
-        self.model = mindrt.load(path, threads=threads, precision=narrow and narrow.precision)
+        self.model = mindrt.load(
+            path, threads=threads, precision=narrow and narrow.precision, skip_padding=skip_padding
+        )
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         return list(self.model.run(feeds).values())

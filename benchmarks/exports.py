@@ -127,6 +127,12 @@ def distilbert(file: str) -> None:
     export(model, file, example, {"input_ids": TEXT, "attention_mask": TEXT}, states, ["last_hidden_state"])
 
 
+def reranker(file: str) -> None:
+    model = transformers.BertForSequenceClassification.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
+    example = zoo.feeds("reranker", 2, 7)
+    export(model, file, example, dict.fromkeys(example, TEXT))
+
+
 def wav2vec2(file: str) -> None:
     model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
     export(model, file, zoo.feeds("wav2vec2", 2, 8000), {"input_values": {0: "batch", 1: "samples"}})
@@ -134,7 +140,19 @@ def wav2vec2(file: str) -> None:
 
 RECIPES = {
     recipe.__name__: recipe
-    for recipe in (resnet50, smollm2, whisper, whisper_encoder, vit, t5, mobilenet, distilgpt2, distilbert, wav2vec2)
+    for recipe in (
+        resnet50,
+        smollm2,
+        whisper,
+        whisper_encoder,
+        vit,
+        t5,
+        mobilenet,
+        distilgpt2,
+        distilbert,
+        reranker,
+        wav2vec2,
+    )
 }
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import machine, zoo
-from benchmarks.engines import ENGINES, Narrow
+from benchmarks.engines import ENGINES, Mindrt, Narrow
 from benchmarks.processes import Remote, isolated, take_turns
 from benchmarks.section import Settings, Table
 from benchmarks.workloads import HELD_OUT, WORKLOADS, Turn, Workload, play
@@ -20,8 +20,10 @@ EXACT = "exact"
 """A peer that runs mindrt's own file for its answers, where the timed peers run one that has errors of its own."""
 
 
-def player(engine: str, path: Path, threads: int, narrow: Narrow | None = None) -> Callable[[str, int], Turn]:
-    run = ENGINES[engine](path, threads, narrow)
+def player(
+    engine: str, path: Path, threads: int, narrow: Narrow | None = None, skip_padding: str | None = None
+) -> Callable[[str, int], Turn]:
+    run = Mindrt(path, threads, narrow, skip_padding) if engine == "mindrt" else ENGINES[engine](path, threads, narrow)
     return lambda name, seed: play(EVERY_WORKLOAD[name], run, seed)
 
 
@@ -48,12 +50,12 @@ def measure(settings: Settings) -> Iterator[Table]:
         note=f"The floor is from {peak / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s, measured in the same run. "
         f"The error is against {settings.peers[0]}.",
     )
-    for (*models, narrow), group in groupby(names, loaded_for):
+    for (*models, narrow, skip_padding), group in groupby(names, loaded_for):
         own_file, peers_file = map(zoo.path, models)
         files = {"mindrt": own_file, **dict.fromkeys(settings.peers, peers_file)}
         with ExitStack() as stack:
             players = {
-                engine: stack.enter_context(Remote(player, engine, file, settings.threads, narrow))
+                engine: stack.enter_context(Remote(player, engine, file, settings.threads, narrow, skip_padding))
                 for engine, file in files.items()
             }
             if own_file != peers_file:
@@ -64,10 +66,10 @@ def measure(settings: Settings) -> Iterator[Table]:
     yield table
 
 
-def loaded_for(name: str) -> tuple[str, str, Narrow | None]:
+def loaded_for(name: str) -> tuple[str, str, Narrow | None, str | None]:
     """Neighbouring workloads that agree in this share their players."""
     workload = EVERY_WORKLOAD[name]
-    return workload.model, workload.peers_model, workload.narrow
+    return workload.model, workload.peers_model, workload.narrow, workload.skip_padding
 
 
 def target_of(workload: Workload) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from benchmarks import zoo
 from benchmarks.engines import Narrow, Run
 from benchmarks.zoo import Feeds
+
+MASK = "attention_mask"
 
 Draw = Callable[..., Feeds]
 """Takes sizes, and gives fresh random feeds for the workload's model."""
@@ -35,6 +37,8 @@ class Workload:
     """The target on a processor that has no dot product of bytes, if that is another."""
     tolerance: float | None = None
     """What the error may be, if not that of the peers' model."""
+    skip_padding: str | None = None
+    """mindrt's option. Answers are then compared only where that input is not 0."""
 
     @property
     def peers_model(self) -> str:
@@ -70,7 +74,8 @@ def play(workload: Workload, run: Run, seed: int) -> Turn:
         outputs = run(feeds)
         seconds.append(time.perf_counter() - start)
         operations.append(workload.operations(outputs[0], feeds) if workload.operations else 0)
-    return Turn(seconds, operations, outputs[0])
+    wanted = feeds[workload.skip_padding] != 0 if workload.skip_padding else ...
+    return Turn(seconds, operations, outputs[0][wanted])
 
 
 def fixed(*sizes: int) -> Script:
@@ -79,6 +84,15 @@ def fixed(*sizes: int) -> Script:
             yield draw(*sizes)
 
     return script
+
+
+def ragged(draw: Draw, random: np.random.Generator) -> Requests:
+    """32 sentences padded to 128 tokens. The first is full, and the lengths of the others are log-normal."""
+    while True:
+        lengths = random.lognormal(3.3, 0.7, (32, 1)).clip(4, 128).astype(int)
+        lengths[0] = 128
+        mask = (np.arange(128) < lengths).astype(np.int64)
+        yield {**draw(32, 128), "input_ids": random.integers(1000, 30000, mask.shape) * mask, MASK: mask}
 
 
 def varying(*ranges: range) -> Script:
@@ -134,6 +148,9 @@ WORKLOADS = {
     "minilm-stream": Workload("minilm", varying(range(4, 129)), 40, 1.2, *MINILM),
     "minilm-bytes-1x128": in_bytes("minilm", fixed(1, 128), 40, (1.8, 1.2), **AGAINST_PUBLISHED),
     "minilm-bytes-32x128": in_bytes("minilm", fixed(32, 128), 2, (1.8, 1.2), **AGAINST_PUBLISHED),
+    "minilm-ragged": Workload("minilm", ragged, 3, 3.5, skip_padding=MASK),
+    "minilm-ragged-bytes": replace(in_bytes("minilm", ragged, 3, (3.0, 3.0), **AGAINST_PUBLISHED), skip_padding=MASK),
+    "reranker": Workload("reranker", ragged, 3, 3.5),
     "minilm-bf16": in_bfloat16("minilm", fixed(32, 128), 3),
     "minilm-int8": in_bytes("minilm-int8", fixed(1, 128), 40, (1.7, 1.1)),
     "resnet50": Workload("resnet50", fixed(1), 8, 1.1, per_element("pixel_values", 8.18e9 / IMAGE), 4 * 25.5e6),

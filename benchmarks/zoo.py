@@ -175,6 +175,7 @@ MODELS = {
     "minilm": Entry(on_hub(MINILM, "onnx/model.onnx"), sentences, TEXT_SIZES),
     # One rounding that goes the other way spreads through the later layers: the two peers differ by 0.05.
     "minilm-int8": Entry(on_hub(MINILM, "onnx/model_quantized.onnx"), sentences, TEXT_SIZES, tolerance=0.1),
+    "reranker": Entry(exported("reranker"), sentences, TEXT_SIZES),
     "resnet50": Entry(exported("resnet50"), images, IMAGE_SIZES),
     "resnet50-int8": Entry(exported("resnet50", "quantising"), images, IMAGE_SIZES, tolerance=0.1),
     "smollm2": Entry(exported("smollm2"), decoding_step, ((1, 1, 64), (1, 9, 0), (2, 3, 17))),
