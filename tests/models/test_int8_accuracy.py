@@ -23,13 +23,13 @@ def tokenizer(repository):
     return tokenizers.Tokenizer.from_file(str(zoo.on_hub(repository, "tokenizer.json")()))
 
 
-def both_ways(name, batches, digest):
+def both_ways(name, batches, digest, kernel="matmul", share=0.9):
     """What `digest` makes of each batch's feeds and first output, in float32 and then in int8."""
     for precision in (None, "int8"):
         with mindrt.load(zoo.path(name), precision=precision) as model:
             if precision:
-                products = [line for line in model.explain().splitlines() if "native matmul" in line]
-                assert sum("computes in int8" in line for line in products) >= 0.9 * len(products) > 0
+                products = [line for line in model.explain().splitlines() if f"native {kernel}" in line]
+                assert sum("computes in int8" in line for line in products) >= share * len(products) > 0
             yield np.concatenate([digest(feeds, next(iter(model.run(feeds).values()))) for feeds in batches])
 
 
@@ -69,15 +69,23 @@ def test_perplexity_rises_by_less_than_3_percent():
     assert exact < 40 and narrow < 1.03 * exact
 
 
-def test_a_vision_transformer_keeps_its_class_as_often_as_a_quantised_file():
+@pytest.mark.parametrize(
+    ("name", "count", "colours", "layers"),
+    [
+        ("vit", 72, {"colours": ((0.5,) * 3,) * 2}, {}),
+        ("resnet50", 144, {}, {"kernel": "convolution", "share": 0.75}),
+    ],
+    ids=["vit", "resnet50"],
+)
+def test_a_classifier_keeps_its_class_as_often_as_a_quantised_file(name, count, colours, layers):
     pytest.importorskip("skimage")
     from benchmarks import pictures
     from benchmarks.engines import onnxruntime_session
 
-    batches = [{"pixel_values": it} for it in np.split(pictures.crops(72, seed=0, colours=((0.5,) * 3,) * 2), 72)]
-    exact, narrow = both_ways("vit", batches, lambda _, logits: logits)
-    peer = onnxruntime_session(zoo.path("vit-int8"), threads=2)
+    batches = [{"pixel_values": it} for it in np.split(pictures.crops(count, seed=0, **colours), count)]
+    exact, narrow = both_ways(name, batches, lambda _, logits: logits, **layers)
+    peer = onnxruntime_session(zoo.path(f"{name}-int8"), threads=2)
     peers = np.concatenate([peer(feeds)[0] for feeds in batches])
     own_kept, peer_kept = (np.sum(it.argmax(1) == exact.argmax(1)) for it in (narrow, peers))
-    print(f"vit: of {len(exact)} classes, {own_kept} are kept, and by onnxruntime {peer_kept}")
+    print(f"{name}: of {len(exact)} classes, {own_kept} are kept, and by onnxruntime {peer_kept}")
     assert own_kept >= peer_kept
