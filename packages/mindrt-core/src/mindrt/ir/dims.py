@@ -4,7 +4,19 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias, TypeGuard
 
-from mindrt.ir.expressions import Bounds, Call, Dim, Expression, Function, Symbol, bounds_of, call, define, in_order
+from mindrt.ir.expressions import (
+    Bounds,
+    Call,
+    Dim,
+    Expression,
+    Function,
+    Symbol,
+    bounds_of,
+    call,
+    define,
+    in_order,
+    terms_of,
+)
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -119,8 +131,8 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def _is_one_only_with(dim: Expression, other: Dim) -> bool:
-    """Whether `dim == 1` implies `other == 1`, as for `length` and `min(length, 512)`."""
-    if not dim.bounds[0] <= 1 <= dim.bounds[1]:
+    """Whether `dim == 1` implies `other == 1`, as for `length` and `min(length, 512)`, or for any `2 * length`."""
+    if not dim.bounds[0] <= 1 <= dim.bounds[1] or math.gcd(*terms_of(dim).values()) > 1:
         return True
     if not isinstance(dim, Symbol) or not isinstance(other, Expression) or other.symbols != {dim}:
         return False

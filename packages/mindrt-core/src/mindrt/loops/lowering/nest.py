@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt import operators as op
-from mindrt.ir import Dim, DType, Fusion, Node, Operator, Shape, Value, dims, dtypes
+from mindrt.ir import Dim, DType, Fusion, Node, Operator, Origin, Shape, Value, dims, dtypes
 from mindrt.loops.description import (
     Anchor,
     AnchorResult,
@@ -190,7 +190,31 @@ class _Writer:
         return self._add(Compute(value.dtype, op.convert, (step,), (("dtype", value.dtype),)))
 
     def view(self, node: Node, at: Coordinates) -> int:
-        return self.element(node.inputs[0], before_view(at, node, self.extents))
+        try:
+            before = before_view(at, node, self.extents)
+        except Split as split:
+            if not self._can_divide(split):
+                raise
+            return self.view(node, tuple(self._divided(part, split) for part in at))
+        return self.element(node.inputs[0], before)
+
+    def _can_divide(self, split: Split) -> bool:
+        """A window's loops cannot be split, as an upsampled operand would need. Its pixels can afford a division."""
+        anchor = self.domain.anchor
+        is_window = anchor is not None and "dilations" in anchor.attributes
+        return is_window and split.axis >= 2 and isinstance(split.inner, int) and self.group.support.gathers
+
+    def _divided(self, position: Linear, split: Split) -> Linear:
+        """The same position, with the quotient and the remainder of a loop's index in place of that index."""
+        if (times := dict(position.terms).get(split.axis)) is None:
+            return position
+        operands = (self._position(Linear(((split.axis, 1),))), self._position(Linear((), split.inner)))
+        quotient = self._index(
+            self._add(Compute(dtypes.INT64, op.divide, operands)), self.loops[split.axis] // split.inner
+        )
+        remainder = self._index(self._add(Compute(dtypes.INT64, op.fmod, operands)), split.inner)
+        others = Linear(tuple(term for term in position.terms if term[0] != split.axis), position.offset)
+        return combine((others, quotient, remainder), (1, times * split.inner, times))
 
     def reduction(self, node: Node, at: Coordinates) -> int:
         (source,), axes, reduced = node.inputs, node.integers("axes"), self.domain.reduced or ()
@@ -222,7 +246,10 @@ class _Writer:
             raise Unfit("generated loops have no gathers")
         source, indices = node.inputs
         size = source.shape[node.attribute("axis", int)]
-        step = self._add(CheckedIndex(self.element(indices, at), size, node.origins))
+        return self._index(self.element(indices, at), size, node.origins)
+
+    def _index(self, number: int, size: Dim, origins: tuple[Origin, ...] = ()) -> Linear:
+        step = self._add(CheckedIndex(number, size, origins))
         self.extents[~step] = size
         return Linear(((~step, 1),))
 

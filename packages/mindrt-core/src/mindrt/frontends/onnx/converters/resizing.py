@@ -141,7 +141,10 @@ def resize(
     blends = mode != "nearest"
     result = (op.widened(x) if x.dtype in dtypes.FLOATS else op.cast(x, _FLOAT64)) if blends else x
     outside = []
-    for index, (axis, size, target) in enumerate(zip(axes, space, targets, strict=True)):
+    for index in _cheapest_order(axes, space, targets):
+        axis = axes[index]
+        size = space[index]
+        target = targets[index]
         if roi:
             start, end = (op.cast(op.pick(roi, 0, index + half), _FLOAT64) for half in (0, len(axes)))
             coordinates = _cropped_coordinates(size, target.count, start, end)
@@ -163,6 +166,16 @@ def resize(
     if blends and x.dtype in dtypes.INTEGERS:
         return op.saturate(op.rint(result), x.dtype)
     return op.cast(result, x.dtype)
+
+
+def _cheapest_order(axes: Ints, space: Shape, targets: list[_Target]) -> list[int]:
+    """Axes shrink before others grow. The last one takes a gather for each element, so it comes when they are few."""
+
+    def turn(index: int) -> tuple[bool, int]:
+        grows = dims.typical(targets[index].count) > dims.typical(space[index])
+        return grows, -axes[index] if grows else axes[index]
+
+    return sorted(range(len(axes)), key=turn)
 
 
 def _only_repeats(transformation: Transformation, rounding: op.Rounding) -> bool:
