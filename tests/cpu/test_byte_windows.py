@@ -116,9 +116,9 @@ def test_a_depthwise_convolution(dtype, channels, window, strides, dilations, ha
 @pytest.mark.parametrize(("dtype", "channels"), [("uint8", 70), ("int8", 33)])
 def test_the_greatest_byte(dtype, channels):
     def pool(x):
-        return stored_channels_last(op.max_pool(x, window=(3, 3), **geometry((3, 3), 2)))
+        return stored_channels_last(op.max_pool(op.move_axis(x, -1, 1), window=(3, 3), **geometry((3, 3), 2)))
 
-    check(pool, image(channels, 2, dtype), sizes=SIZES, examples=10, kernel="(sliding")
+    check(pool, f"{dtype}[n, h, w, {channels}]", sizes=SIZES, examples=10, kernel="(sliding")
 
 
 @pytest.mark.parametrize("tiles", [*QUICK_TILES, "baseline"])

@@ -9,7 +9,7 @@ import mindrt
 from mindrt import operators as op
 from mindrt.ir import dims
 from mindrt_cpu.native.target import TARGETS, host_target
-from mindrt_cpu.native.windows import methods
+from mindrt_cpu.native.windows import methods, planar
 from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
 from tests.cpu.guarded import check, compare, draw, graph_of, load_both, load_guarded
 
@@ -19,6 +19,12 @@ TILES = [None, *(pytest.param(name, marks=pytest.mark.slow) for name in SHAPES i
 SIDES = (1, 2, 3, 7, 8, 13, 19)
 SIZES = {"n": (0, 1, 3), "d": (1, 4, 5), "h": SIDES, "w": SIDES, "t": (1, 2, 9, 64, 131, 700)}
 SPACE = {1: "t", 2: "h, w", 3: "d, h, w"}
+
+
+@pytest.fixture(autouse=True)
+def as_on_narrow_images(monkeypatch):
+    """The planar method has tests of its own."""
+    monkeypatch.setattr(planar, "suits", lambda *_, **__: False)
 
 
 def weights(*shape, dtype="float32"):

@@ -12,6 +12,7 @@ from mindrt.backend import DEFAULT_LAYOUT, Fusion, Layout, Node, Operator, Shape
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen.dots import left_bytes
 from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.windows import planar
 from mindrt_cpu.native.windows.byte_images import MOST_PLANES
 
 Choice: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
@@ -39,6 +40,8 @@ def choose_layouts(node: Node, offered: Sequence[Layout], target: Target) -> Cho
 
 def _for_windows(node: Node, offered: Sequence[Layout], target: Target) -> Choice:
     source, *others = node.inputs
+    if offered[0] == DEFAULT_LAYOUT and _keeps_planes(node, target):
+        return offered, [DEFAULT_LAYOUT]
     channels_last = Layout.channels_last(source.rank).order
     # The few planes of a picture in bytes are interleaved by the copy that pads it.
     is_copied = node.operator is op.integer_convolution and node.attributes["groups"] == 1 and left_bytes(target)
@@ -49,6 +52,20 @@ def _for_windows(node: Node, offered: Sequence[Layout], target: Target) -> Choic
         *(_layout(it.shape, (*range(2, it.rank), *_WINDOWS[node.operator])) for it in others[:1]),
         *offered[2:],
     ], [_layout(node.output.shape, channels_last)]
+
+
+def _keeps_planes(node: Node, target: Target) -> bool:
+    """Pools, and convolutions with few filters, have a method that reads and writes the default layout."""
+    stride = node.integers("strides")[-1]
+    dilation = node.integers("dilations")[-1]
+    if "window" in node.attributes:
+        return planar.suits(node.output.shape[-1], node.integers("window")[-1], stride, dilation)
+    is_narrowed = node.info is not None and node.info.compute_dtype is not None
+    if node.operator is not op.convolution or node.inputs[1].constant is None or is_narrowed:
+        return False
+    filters, *lines, window = node.inputs[1].shape
+    is_narrow = dims.at_most(filters, planar.few_filters(target))
+    return is_narrow and planar.suits(node.output.shape[-1], window, stride, dilation, staged_lines=dims.product(lines))
 
 
 def _layout(shape: Shape, order: Order) -> Layout:
@@ -72,6 +89,13 @@ def _like_an_input(node: Node, offered: Sequence[Layout]) -> Order:
 
     alike = [(value, it) for value, it in zip(node.inputs, offered, strict=True) if len(it.order) == node.output.rank]
     return max(alike, key=weight)[1].order if alike else ()
+
+
+def _resampled(node: Node, offered: Sequence[Layout]) -> Order:
+    """Channels that fill no vectors are classes or coordinates, on their way out. They are best turned while small."""
+    source = node.inputs[0]
+    grows = dims.typical(node.output.type.size) > dims.typical(source.type.size)
+    return () if grows and source.rank > 2 and source.shape[1] % 8 != 0 else _like_an_input(node, offered)
 
 
 def _transposed_in_place(node: Node, offered: Sequence[Layout]) -> Order:
@@ -98,7 +122,7 @@ _RULES: dict[Operator, Rule] = {
     op.reshape: _reshaped_in_place,
     op.concat: _like_an_input,
     op.pad: _like_an_input,
-    op.resample: _like_an_input,
+    op.resample: _resampled,
 }
 
 

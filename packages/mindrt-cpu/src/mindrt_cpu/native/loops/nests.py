@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import cast
 
 from mindrt.backend import Dim, LoopNest, dims, loops
-from mindrt_cpu.native.codegen import Value, ceil_divide, maximum, minimum, select
+from mindrt_cpu.native.codegen import Value, ceil_divide, joined, maximum, minimum, select, vector_of
 from mindrt_cpu.native.loops.rows import LongRows, ShortRows
 from mindrt_cpu.native.loops.steps import Body, Point
 from mindrt_cpu.native.loops.traversal import WIDEST_VECTOR, Visit, for_rows, for_vectors
@@ -24,24 +25,32 @@ _TURNED_ROWS = 64
 _TURNED_COLUMNS = 128
 _MOST_TURNED = 4
 _LEAST_PASSED = 32
+_MOST_INTERLEAVED = 4
+_MOST_INTERLEAVED_STEPS = 32
+"""Their code is repeated for each of the few."""
 
 
-def describe_loops(body: Body) -> Loops | TransposingLoops:
+def describe_loops(body: Body) -> Loops | TransposingLoops | InterleavingLoops:
     """Choose the axis for the vectors, and move it to the end of the kept or the reduced axes."""
     nest = body.nest
     axes = range(len(nest.extents))
     kept = len(nest.extents) - nest.reduced
     if not nest.reduced:
+        if _interleaves(nest):
+            return InterleavingLoops(_general(body.reordered((axes[-1], *axes[:-1]))), cast("int", nest.extents[-1]))
         for across in axes[:-1]:
             if min(map(dims.typical, (nest.extents[across], nest.extents[-1]))) >= 8 and _crossing_loads(nest, across):
                 order = sorted(axes, key=lambda axis: (axis == kept - 1, axis == across))
                 return TransposingLoops(_general(body.reordered(order)))
         return Loops(_general(body), lanes_reduced=False)
 
-    def merit(axis: int) -> tuple[bool, int, int]:
+    gathering = {axis for it in nest.accesses() for step, _ in it.indirect for axis in nest.varying[step]}
+
+    def merit(axis: int) -> tuple[bool, bool, int, int]:
         # What is read or written only once for each row costs little, however it lies.
         strides = [it.strides[axis] for it in nest.accesses() if any(stride != 0 for stride in it.strides[kept:])]
-        return dims.typical(nest.extents[axis]) > 4, sum(dims.typical(it) == 1 for it in strides), axis
+        dense = sum(dims.typical(it) == 1 for it in strides)
+        return dims.typical(nest.extents[axis]) > 4, dense > 0 and axis not in gathering, dense, axis
 
     best = max(axes, key=merit)
     order = sorted(axes, key=lambda axis: (axis >= kept, axis == best))
@@ -178,6 +187,59 @@ class TransposingLoops:
             row = plane.at(across, index)
             row.hoist(store.step for store in nest.stores)
             for_vectors(row, across + 1, left, left + breadth, visit)
+
+
+def _interleaves(nest: LoopNest) -> bool:
+    """Whether it writes dense rows of a few elements, such as colours, from loads that are close along the rows."""
+    if len(nest.extents) < 2 or len(nest.steps) > _MOST_INTERLEAVED_STEPS:
+        return False
+    *_, rows, few = nest.extents
+    close = range(_MOST_INTERLEAVED + 1)
+    loads = [step.access for step in nest.steps if isinstance(step, loops.Load)]
+    return (
+        few in close[2:]
+        and dims.typical(rows) >= 16
+        and all(store.access.strides[-2:] == (few, 1) for store in nest.stores)
+        and all(access.strides[-2] in close and not access.indirect for access in loads)
+    )
+
+
+@dataclass(frozen=True)
+class InterleavingLoops:
+    """For a nest whose first axis has `few` elements, which lie side by side in its outputs.
+
+    The vectors lie along its last axis, and one for each of the few is shuffled into each store.
+    """
+
+    body: Body
+    few: int
+
+    def emit(self, k: KernelCode) -> None:
+        _, *outer, columns = map(k.size, self.body.nest.extents)
+        rows = math.prod(outer, start=k.index(1))
+        breadth = k.index(_CHUNK_ELEMENTS // 2)
+        height = ceil_divide(breadth, columns)
+        row_block, column_block = k.split(ceil_divide(rows, height), ceil_divide(columns, breadth))
+        start, stop = _span(column_block, breadth, columns)
+        end = stop - ((stop - start) & (k.target.lanes - 1))
+
+        def visit(row: Point) -> None:
+            row.hoist(store.step for store in self.body.nest.stores)
+            for first, last, lanes in ((start, end, k.target.lanes), (end, stop, 1)):
+                with k.loop(first, last, lanes) as column:
+                    self._store(row.across(len(outer) + 1, column, lanes))
+
+        for_rows(Point(k, self.body), range(1, len(outer) + 1), *_span(row_block, height, rows), visit)
+
+    def _store(self, point: Point) -> None:
+        stores = self.body.nest.stores
+        point.hoist(store.step for store in stores)
+        each = [point.at(0, place) for place in range(self.few)]
+        order = [place * point.lanes + lane for lane in range(point.lanes) for place in range(self.few)]
+        for store in stores:
+            parts = [it.value(store.step).broadcast(point.lanes) for it in each]
+            whole = vector_of(parts) if point.lanes == 1 else joined((parts * 2)[:_MOST_INTERLEAVED]).shuffle(order)
+            each[0].address(self.body.outputs[store.output], store.access).store(whole)
 
 
 def _crossing_loads(nest: LoopNest, axis: int) -> dict[int, loops.Load]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -12,17 +13,19 @@ from mindrt.backend import Array, Dim, dims, dtypes
 from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, INT16, Type
+from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.packing import allocate_weights
 from mindrt_cpu.native.products.pairs import pack_pairs
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import Description, Held, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.windows import byte_methods, sliding
+from mindrt_cpu.native.windows import byte_methods, planar, sliding
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
 from mindrt_cpu.native.windows.direct import DirectConvolution, Patches
 from mindrt_cpu.native.windows.patches import depths_in_a_word
-from mindrt_cpu.native.windows.problem import Problem, passed_view, problems_of, setting, window_of
+from mindrt_cpu.native.windows.problem import Problem, passed_view, setting, window_of
 from mindrt_cpu.native.windows.sliding import Combine, Lanes, Sliding, Sweep
+from mindrt_cpu.native.windows.turning import describe_windows
 from mindrt_cpu.native.windows.winograd import WinogradConvolution, transform_filters
 
 _POOLS = {op.max_pool: Combine.MAXIMUM, op.sum_pool: Combine.SUM}
@@ -40,14 +43,13 @@ _NARROW_STEM = 32
 """Filters on a few channels."""
 
 
-def _describe(site: Site) -> list[Description]:
-    return [description for problem in problems_of(site) for description in _method(problem)]
-
-
 def _method(problem: Problem) -> list[Description]:
     if problem.source.zero and (described := byte_methods.describe(problem)):
         return described
-    return [_sliding(problem) or _winograd(problem) or direct(problem, INT16 if problem.source.zero else FLOAT32)]
+    if slid := _sliding(problem):
+        return [(_planar(problem) or slid) if slid.lanes.count == 1 else slid]
+    staged = INT16 if problem.source.zero else FLOAT32
+    return [_winograd(problem) or (_fills_little(problem) and _planar(problem)) or direct(problem, staged)]
 
 
 def _objection(site: Site) -> str | None:
@@ -69,7 +71,7 @@ def _objection(site: Site) -> str | None:
     return None
 
 
-RECIPE = Recipe(_describe, _objection)
+RECIPE = Recipe(partial(describe_windows, method=_method), _objection)
 
 
 def _sliding(problem: Problem) -> Sliding | None:
@@ -153,6 +155,35 @@ def _live_by_tap(problem: Problem, weights: View) -> View | None:
     if lines is None:
         return None
     return passed_view(replace(weights, strides=(*lines.strides, weights.strides[-1], 0, weights.strides[0])))
+
+
+def _fills_little(problem: Problem) -> bool:
+    """Whether its filters would leave most of a panel empty, and its lines are dense or worth copying."""
+    is_narrow = dims.at_most(problem.filters, planar.few_filters(problem.site.target))
+    reuses_inputs = dims.at_most(3 * problem.source.axes[-1].stride, problem.window[-1])
+    return is_narrow and (reuses_inputs or problem.source.view.strides[-2] == 1)
+
+
+def _planar(problem: Problem) -> planar.Planar | None:
+    source = problem.source
+    weights = problem.weights
+    last = source.axes[-1]
+    lines = 1 if weights is None else source.channels * dims.product(problem.window[:-1])
+    if source.zero or isinstance(weights, View) or 0 in (lines, last.window):
+        return None
+    if not planar.suits(last.count, last.window, last.stride, last.dilation, staged_lines=lines):
+        return None
+    stride = cast("int", last.stride)
+    rank = len(source.axes)
+    epilogue = Epilogue(problem.outlet().epilogue.body.reordered((0, rank + 1, *range(1, rank + 1))))
+    if weights is None:
+        image = replace(problem.image(), channels=1)
+        return planar.Planar(image, Passed(source.channels), 1, stride, _POOLS[problem.site.operator], None, epilogue)
+    groups, filters, *_ = weights.shape
+    if not 0 < filters <= planar.MOST_FILTERS:
+        return None
+    held = Held(np.ascontiguousarray(np.moveaxis(weights, 1, -1), np.float32), FLOAT32)
+    return planar.Planar(problem.image(), Passed(groups), filters, stride, Combine.WEIGHTED_SUM, held, epilogue)
 
 
 def _winograd(problem: Problem) -> WinogradConvolution | None:

@@ -12,11 +12,12 @@ from mindrt_cpu.native.program import Description
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import methods
 from mindrt_cpu.native.windows.costs import GAIN_OVER_PAIRS, choose_tilings
-from mindrt_cpu.native.windows.problem import problems_of, setting, window_of
+from mindrt_cpu.native.windows.problem import setting, window_of
+from mindrt_cpu.native.windows.turning import describe_windows
 
 
 def _describe(site: Site) -> list[Description]:
-    return [methods.direct(problem, BFLOAT16) for problem in problems_of(site)]
+    return describe_windows(site, lambda problem: [methods.direct(problem, BFLOAT16)])
 
 
 def _objection(site: Site) -> str | None:

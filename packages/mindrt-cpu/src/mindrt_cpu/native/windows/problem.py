@@ -73,16 +73,14 @@ def window_of(site: Site) -> Shape:
     return setting(site, "window") if "window" in site.attributes else site.operands[1].shape[2:]
 
 
-def problems_of(site: Site) -> list[Problem]:
+def problems_of(site: Site, body: Body) -> list[Problem]:
     source = site.operands[0]
-    rank = len(site.shape)
     is_pool = len(site.operands) == 1
     groups = cast("int", site.attributes.get("groups", 1))
     settings = (setting(site, name) for name in ("strides", "dilations", "before"))
     axes = tuple(map(Axis, source.shape[2:], site.shape[2:], window_of(site), *settings))
     zero = site.operands[2].view if site.operator is op.integer_convolution else None
     image = Image(replace(source.view, strides=_steps(site)), site.shape[0], source.shape[1] // groups, axes, zero)
-    body = site.epilogue(Layout.channels_last(rank).axes(rank)).body
     problems = [
         Problem(site, image, groups, site.shape[1] // groups, None if is_pool else _weights(site, groups), body)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -17,8 +18,9 @@ from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import byte_methods, methods
 from mindrt_cpu.native.windows.byte_convolution import Scales
 from mindrt_cpu.native.windows.byte_filters import for_each_column, panel_width
-from mindrt_cpu.native.windows.problem import Problem, passed_view, problems_of
+from mindrt_cpu.native.windows.problem import Problem, passed_view
 from mindrt_cpu.native.windows.rounded_images import Grids, MeasureImages, RoundedByImage, RoundPixels
+from mindrt_cpu.native.windows.turning import describe_windows
 
 _LEAST_CHANNELS, _LEAST_FILTERS, _LEAST_DEPTH = 16, 32, 128
 """In a group. On ResNet-50, shallower layers made over half of the error, and their time goes to moving floats."""
@@ -32,8 +34,8 @@ _MOST_IMBALANCE = 16
 """The variance of the error grows by the imbalance, if the inputs of small weights are large to match."""
 
 
-def _describe(site: Site) -> list[Description]:
-    (problem,) = problems_of(site)
+def _method(problem: Problem) -> list[Description]:
+    site = problem.site
     weights = cast("Array", problem.weights)
     groups, filters, channels, *_ = weights.shape
     peaks = np.abs(weights).max(tuple(range(2, weights.ndim)), keepdims=True)
@@ -96,4 +98,4 @@ def _loss(weights: Array, groups: int) -> str | None:
     return None
 
 
-RECIPE = Recipe(_describe, _objection)
+RECIPE = Recipe(partial(describe_windows, method=_method), _objection)

@@ -49,6 +49,7 @@ _SEGMENT = 168
 _MOST_SEGMENTS = 64
 """In a chunk."""
 _MOST_UNROLLED = 7
+_MOST_UNROLLED_IN_A_POOL = 16
 _LEAST_FILTERS = 32
 _MOST_FILTERS = 256
 _BLOCK_ELEMENTS = 5000
@@ -68,7 +69,7 @@ class Combine(enum.Enum):
     def identity(self) -> float:
         return -math.inf if self is Combine.MAXIMUM else 0
 
-    def add(self, total: Value, value: Value, weight: Value | None) -> Value:
+    def add(self, total: Value, value: Value, weight: Value | None = None) -> Value:
         if weight is not None:
             return multiply_add(value, weight, total)
         return REDUCTIONS[op.reduce_max if self is Combine.MAXIMUM else op.reduce_sum].combine(value, total)
@@ -124,15 +125,14 @@ class Sweep:
         """The room that a line of the table needs."""
         return (_SEGMENT - self.pixels) * self.stride + self.reach + ADDRESSES_AT_A_TIME
 
-    @property
-    def unrolled(self) -> int:
-        """The taps whose weights are in registers together."""
-        return next(taps for taps in range(_MOST_UNROLLED, 0, -1) if self.window % taps == 0)
+    def unrolled(self, most: int) -> int:
+        """How many taps are taken together."""
+        return next(taps for taps in range(most, 0, -1) if self.window % taps == 0)
 
-    def uses(self) -> dict[int, list[tuple[int, int]]]:
-        """For each input in turn, which of the results read it, and at which of the `unrolled` taps."""
+    def uses(self, taps: int) -> dict[int, list[tuple[int, int]]]:
+        """For each input in turn, which of the results read it, and at which of so many taps."""
         found = defaultdict(list)
-        for result, tap in itertools.product(range(self.pixels), range(self.unrolled)):
+        for result, tap in itertools.product(range(self.pixels), range(taps)):
             found[result * self.stride + tap * self.dilation].append((result, tap))
         return dict(sorted(found.items()))
 
@@ -187,7 +187,11 @@ class Sliding:
                 with k.loop(0, length, together) as offset:
                     filter = start + minimum(offset, length - together)
                     addresses = table + (pixel - first) * sweep.stride
-                    totals = self._sum(k, addresses, lines, filter, self.lanes.first_channel(filter) - channel)
+                    further = self.lanes.first_channel(filter) - channel
+                    if self.weights:
+                        totals = self._sum(k, addresses, lines, self.weights, filter, further)
+                    else:
+                        totals = self._pool(k, addresses, lines, further)
                     for number, total in enumerate(totals):
                         with k.when(pixel + number < end, likely=True):
                             self.epilogue.finish(k, (*line, pixel + number, filter), self._result(total.get()), None)
@@ -244,36 +248,58 @@ class Sliding:
             start = [index * span.stride + tap * span.dilation - span.before for index, tap, span in axes]
             list_addresses(table + line * sweep.pitch, image, spans, start, 1, count, pad)
 
-    def _sum(self, k: KernelCode, table: Pointer, lines: Value, filter: Value, offset: Value) -> list[Variable]:
+    def _sum(
+        self, k: KernelCode, table: Pointer, lines: Value, weights: View, filter: Value, offset: Value
+    ) -> list[Variable]:
         """One sweep's totals for a vector, whose channels start `offset` after those that the table points to."""
         sweep = self.sweep
         lanes = self.lanes
+        taps = sweep.unrolled(_MOST_UNROLLED)
         zero = self.image.zero.at(k).load().to(FLOAT32) if self.image.zero else None
-        # The greatest of some bytes is a byte.
-        element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
-        identity = k.constant(max(self.combine.identity, element.limits[0]), element.times(lanes.count))
-        totals = [k.variable(identity) for _ in range(sweep.pixels)]
+        lane_stride = k.stride(weights.strides[2 if lanes.summed else 3])
+        totals = [k.variable(k.constant(0, FLOAT32.times(lanes.count))) for _ in range(sweep.pixels)]
         with (
             k.loop(0, lines) as line,
-            _loop(k, sweep.window, sweep.unrolled) as first,
+            _loop(k, sweep.window, taps) as first,
             _loop(k, lanes.channels, lanes.count if lanes.summed else 1) as channel,
         ):
-            weights = [self._weight(k, line, first + tap, channel, filter) for tap in range(sweep.unrolled)]
+            places = (weights.at(k, line, first + tap, channel, filter) for tap in range(taps))
+            factors = [place.load(lanes.count, lane_stride) for place in places]
             addresses = table + line * sweep.pitch + first * sweep.dilation
             # Each input is loaded once, and goes to every total whose window holds it.
-            for place, uses in sweep.uses().items():
+            for place, uses in sweep.uses(taps).items():
                 value = lanes.load(k.pointer(addresses[place], self.image.view.element) + offset + channel)
-                value = value.to(element) if zero is None else value.to(FLOAT32) - zero
+                value = value.to(FLOAT32) if zero is None else value.to(FLOAT32) - zero
                 for result, tap in uses:
-                    totals[result].set(self.combine.add(totals[result].get(), value, weights[tap]))
+                    totals[result].set(multiply_add(value, factors[tap], totals[result].get()))
         return totals
 
-    def _weight(self, k: KernelCode, *position: Index) -> Value | None:
-        if self.weights is None:
-            return None
-        return self.weights.at(k, *position).load(
-            self.lanes.count, k.stride(self.weights.strides[2 if self.lanes.summed else 3])
-        )
+    def _pool(self, k: KernelCode, table: Pointer, lines: Value, offset: Value) -> list[Variable]:
+        """As `_sum`, without weights. Each column is combined down its lines once, for all the windows that hold it."""
+        sweep = self.sweep
+        taps = sweep.unrolled(_MOST_UNROLLED_IN_A_POOL)
+        uses = sweep.uses(taps)
+        # The greatest of some bytes is a byte.
+        element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
+        identity = k.constant(max(self.combine.identity, element.limits[0]), element.times(self.lanes.count))
+        totals = [k.variable(identity) for _ in range(sweep.pixels)]
+
+        def load(address: Value) -> Value:
+            return self.lanes.load(k.pointer(address, self.image.view.element) + offset).to(element)
+
+        with _loop(k, sweep.window, taps) as first:
+            addresses = table + first * sweep.dilation
+            # So many columns at a time leave the totals in their registers.
+            for start in range(0, len(uses), sweep.pixels):
+                places = list(uses)[start : start + sweep.pixels]
+                columns = {place: k.variable(load(addresses[place])) for place in places}
+                with k.loop(1, lines) as line:
+                    for place, column in columns.items():
+                        column.set(self.combine.add(column.get(), load(addresses[line * sweep.pitch + place])))
+                for place, column in columns.items():
+                    for result, _ in uses[place]:
+                        totals[result].set(self.combine.add(totals[result].get(), column.get()))
+        return totals
 
     def _result(self, total: Value) -> Value:
         total = total.folded(Value.__add__) if self.lanes.summed else total
