@@ -8,6 +8,7 @@ import pytest
 import mindrt
 from mindrt.compat import onnxruntime as stand_in
 from tests import least_backend
+from tests.core.test_short_ways import python_calls
 from tests.onnx.making import floats, model
 
 EDITING = """g (seq(float[k]) parts, float[n] x, int64 at)
@@ -133,3 +134,32 @@ def test_a_split_whose_length_the_run_decides():
 def test_a_bad_feed(text, feeds, message):
     with pytest.raises(mindrt.InputError, match=message):
         mindrt.load(with_ml(text), device_options={"native": False}).run(feeds)
+
+
+CLASSIFYING = """g (string[n] colours, float[n, 2] x) => (labels, same, maps, x)
+    <string[2] classes = {"no", "yes"}, float[2, 2] w = {0, 1, 1, 0}> {
+  hot = ai.onnx.ml.OneHotEncoder <cats_strings = ["red", "blue"]> (colours)
+  mixed = Add (hot, x)
+  scores = MatMul (mixed, w)
+  best = ArgMax <axis = 1, keepdims = 0> (scores)
+  labels = Gather (classes, best)
+  same = Identity (labels)
+  maps = ai.onnx.ml.ZipMap <classlabels_strings = ["no", "yes"]> (scores)
+}"""
+
+
+def test_a_repeated_run_with_labels_passes_no_actor():
+    loaded = mindrt.load(with_ml(CLASSIFYING))
+    feeds = {"colours": np.array(["red", "blue"], object), "x": floats([[0, 0], [0, 2]])}
+    expected = [["yes", "no"], ["yes", "no"], [{"no": 0, "yes": 1}, {"no": 3, "yes": 0}], [[0, 0], [0, 2]]]
+    for _ in range(3):
+        assert results(loaded, feeds) == expected
+    launches = loaded.stats().launches
+    assert not any("Actor" in name for name in python_calls(lambda: loaded.run(feeds)))
+    assert loaded.stats().launches == launches // 3 * 4
+    given = loaded.run(feeds)
+    assert not np.shares_memory(given["labels"], given["same"]) and not np.shares_memory(given["x"], feeds["x"])
+    assert results(loaded, feeds | {"colours": np.array([b"red", "blue"], object)}) == expected
+    for bad, message in [({"colours": np.array([1, None])}, "only strings"), ({"x": floats([[0, 0]])}, "'n' is 2")] * 3:
+        with pytest.raises(mindrt.InputError, match=message):
+            loaded.run(feeds | bad)

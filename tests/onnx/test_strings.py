@@ -4,11 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import mindrt
 from mindrt.compat import onnxruntime as stand_in
+from mindrt.frontends.onnx.element_types import DTYPES
 from tests import least_backend
-from tests.onnx.making import model, peer
+from tests.onnx.making import floats, model, peer, run
 
 LABELLING = """g (float[n, 3] scores, string[n] names) => (labels, both, first) <string[3] classes = {"a", "é", ""}> {
   best = ArgMax <axis = 1, keepdims = 0> (scores)
@@ -71,3 +73,36 @@ def test_the_stand_in_spells_out_what_is_no_string_as_onnxruntime_does():
     )
     (found,) = stand_in.InferenceSession(source.SerializeToString()).run(None, feeds)
     np.testing.assert_array_equal(found, *peer(source, feeds), strict=True)
+
+
+MOVES = {
+    "views": "t = Transpose (x)  f = Flatten <axis = 0> (t)  e = Expand (f, two_by_one)  y = Slice (e, one, big, one)",
+    "padding": 'p = Pad (x, pads)  y = Pad <mode = "edge"> (p, pads)',
+    "parts": "a, b = Split <num_outputs = 2, axis = 1> (x)  y = Concat <axis = 1> (b, a)",
+    "tuples": "r = GatherND (x, rows)  y = ScatterND (x, turned, r)",
+    "triangle": "y = Trilu (x)",
+    "some": "c = Constant <value = bool[2] {0, 1}> ()  y = Compress <axis = 1> (x, c)",
+    "sequence": "s = SplitToSequence <keepdims = 0> (x)  y = ConcatFromSequence <axis = 1, new_axis = 1> (s)",
+    "scan": "y = Scan <num_scan_inputs = 1, body = b (row) => (same) { same = Identity (row) }> (x)",
+    "loop": """n = Size (x)  y = Loop (n, , x) <body = b (int64 i, bool c, v) => (c, w) { w = Transpose (v) }>""",
+    "branch": """n = Size (x)  c = Cast <to = 9> (n)
+      y = If (c) <then_branch = t () => (p) { p = Squeeze (x) }, else_branch = e () => (q) { q = Identity (x) }>""",
+}
+
+
+@pytest.mark.parametrize("rank_is_known", [True, False])
+@pytest.mark.parametrize("code", [TensorProto.STRING, TensorProto.INT4, TensorProto.FLOAT8E5M2])
+@pytest.mark.parametrize("move", MOVES)
+def test_elements_of_any_type_move_as_floats_do(move, code, rank_is_known):
+    """0 is what fills a gap, which for strings is the empty one."""
+    source = model(
+        f"""g (float[n, m] x) => (y) <int64[2] two_by_one = {{2, 1}}, int64[1] one = {{1}}, int64[1] big = {{9}},
+            int64[4] pads = {{0, 1, 1, 0}}, int64[2, 1] rows = {{0, 1}}, int64[2, 1] turned = {{1, 0}}>
+            {{ {MOVES[move]} }}""",
+        21,
+    )
+    meanings = np.array(["", *"abcdef"], object) if code == TensorProto.STRING else np.arange(7).astype(DTYPES[code])
+    x = np.arange(1, 7).reshape(3, 2)
+    (expected,) = run(source, {"x": floats(x)}, device_options={"native": False})
+    source.graph.input[0].type.CopyFrom(helper.make_tensor_type_proto(code, ["n", "m"] if rank_is_known else None))
+    np.testing.assert_array_equal(*run(source, {"x": meanings[x]}), meanings[expected.astype(int)], strict=True)

@@ -20,7 +20,7 @@ from mindrt.ir import printable
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.loading.builds import PLAIN, Build, ModelCompiler, Variant
 from mindrt.options import OptionKeywords, Options
-from mindrt.serving.direct import DirectRuns
+from mindrt.serving.direct import ShortWay
 from mindrt.serving.feeds import detached, overridden_by, to_device, unknown_name
 from mindrt.serving.pending import Pending
 from mindrt.serving.runner import Result, Runner, Stats
@@ -68,7 +68,7 @@ class _Served:
         self._compiler = compiler
         self._runner = runner
         self._all_outputs = tuple(build.signature.outputs)
-        self._subsets = OnceCache[tuple[ActorSet, DirectRuns | None]](_MOST_OUTPUT_LISTS)
+        self._subsets = OnceCache[tuple[ActorSet, ShortWay | None]](_MOST_OUTPUT_LISTS)
         self.direct = runner.direct_runs(build.actors, list(build.signature.inputs), self._all_outputs)
 
     def actors_for(self, outputs: tuple[str, ...], context: OpContext) -> ActorSet:
@@ -76,7 +76,7 @@ class _Served:
             return self.build.actors
         return self._subsets.get(outputs, partial(self._select, outputs), context.check)[0]
 
-    def direct_for(self, outputs: object) -> DirectRuns | None:
+    def direct_for(self, outputs: object) -> ShortWay | None:
         """Only for a list of names that a run has had."""
         if not isinstance(outputs, list | tuple) or {*map(type, outputs)} != {str}:
             return None
@@ -86,7 +86,7 @@ class _Served:
         known = self._subsets.peek(names)
         return known and known[1]
 
-    def _select(self, outputs: tuple[str, ...]) -> tuple[ActorSet, DirectRuns | None]:
+    def _select(self, outputs: tuple[str, ...]) -> tuple[ActorSet, ShortWay | None]:
         actors = self._compiler.select_outputs(self.build, outputs)
         return actors, self._runner.direct_runs(actors, list(self.build.signature.inputs), outputs)
 

@@ -1,6 +1,6 @@
 """The element types. A dtype is NumPy's own, or for bfloat16 and the types of 8 bits or fewer that of ml_dtypes."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
@@ -54,10 +54,14 @@ def name(dtype: object) -> str:
     return "string" if dtype is STRING else "box" if dtype is BOX else str(dtype)
 
 
+def limits(dtype: DType) -> "np.iinfo[Any] | np.finfo[Any]":
+    """NumPy's `iinfo` or `finfo`, for the types of ml_dtypes too."""
+    describe = ml_dtypes.finfo if dtype in FLOATS or dtype in SMALL_FLOATS else ml_dtypes.iinfo
+    return cast("np.iinfo[Any] | np.finfo[Any]", describe(dtype))
+
+
 def bit_width(dtype: DType) -> int:
-    if dtype in SMALL:
-        return int((ml_dtypes.iinfo if dtype in SMALL_INTEGERS else ml_dtypes.finfo)(dtype).bits)
-    return 8 * dtype.itemsize
+    return limits(dtype).bits if dtype in SMALL else 8 * dtype.itemsize
 
 
 def boxed(content: object) -> Array:
@@ -85,11 +89,11 @@ def lowest(dtype: DType) -> float:
     """The identity of a maximum."""
     if dtype in FLOATS:
         return -np.inf
-    return False if dtype == BOOL else int(ml_dtypes.iinfo(dtype).min)
+    return False if dtype == BOOL else int(limits(dtype).min)
 
 
 def highest(dtype: DType) -> float:
     """The identity of a minimum."""
     if dtype in FLOATS:
         return np.inf
-    return True if dtype == BOOL else int(ml_dtypes.iinfo(dtype).max)
+    return True if dtype == BOOL else int(limits(dtype).max)

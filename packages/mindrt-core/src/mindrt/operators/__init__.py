@@ -4,6 +4,7 @@ Used as `from mindrt import operators as op`. Axes count from the front, and ope
 """
 
 from mindrt.ir.intrinsics import deferred, read_shape, read_sizes, sizes
+from mindrt.ir.vocabulary import Vocabulary
 from mindrt.operators import patterns
 from mindrt.operators.boxes import *
 from mindrt.operators.caches import *

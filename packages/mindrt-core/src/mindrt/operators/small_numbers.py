@@ -1,6 +1,5 @@
 """Conversions to and from the numbers of 8 bits or fewer, with which no operator computes."""
 
-import ml_dtypes
 import numpy as np
 
 from mindrt.ir import DType, Value, ValueType, dtypes, operator, require
@@ -58,7 +57,7 @@ def to_small(x: Value, dtype: DType, *, saturate: bool = True, rounding: str = "
     if dtype == dtypes.FLOAT8_E8M0:
         return _to_powers_of_two(absolute(cast(x, dtypes.FLOAT64)), saturate, rounding)
     x = x if x.dtype == dtypes.FLOAT64 else cast(x, dtypes.FLOAT32)
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(dtypes.limits(dtype).max)
     return convert_small(clip(x, -largest, largest) if saturate else x, dtype=dtype)
 
 

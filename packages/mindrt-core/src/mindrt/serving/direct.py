@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,11 @@ from mindrt.program.tokens import Tokens, find_tokens
 
 _MOST_SHAPES = 256
 _kind_of = attrgetter("__class__", "dtype", "shape")
+
+
+class ShortWay(Protocol):
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The results, or None to leave this run to the actors."""
 
 
 class _Call(NamedTuple):

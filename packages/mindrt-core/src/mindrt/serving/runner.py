@@ -24,7 +24,7 @@ from mindrt.hooks.setup import Setup
 from mindrt.ir import Array
 from mindrt.ir.dtypes import BOX, content_of
 from mindrt.program.table import NotSaved
-from mindrt.serving.direct import DirectRuns
+from mindrt.serving.direct import DirectRuns, ShortWay
 from mindrt.serving.tensor import Tensor
 
 Result: TypeAlias = Array | Tensor
@@ -76,12 +76,19 @@ class Runner:
         """Whether a run needs another build than the ordinary one, to show these observers every node."""
         return self.setup.fuses and any(observer.unfused for observer in observers)
 
-    def direct_runs(self, actors: ActorSet, inputs: Sequence[str], outputs: Sequence[str]) -> DirectRuns | None:
+    def direct_runs(self, actors: ActorSet, inputs: Sequence[str], outputs: Sequence[str]) -> ShortWay | None:
         """The short way for repeated runs of these actors, if nothing here has to see each run."""
-        single = None if self._is_watched or self.pool.limit is not None else SingleLaunch.of(actors)
-        if single is None or not DirectRuns.suits(single):
+        if self._is_watched or self.pool.limit is not None:
             return None
-        return DirectRuns(single, inputs, outputs, self.setup, self.pool)
+        if (single := SingleLaunch.of(actors)) and DirectRuns.suits(single):
+            return DirectRuns(single, inputs, outputs, self.setup, self.pool)
+        program = actors.program
+        if any(type and type.dtype.hasobject for type in program.types_of((*program.inputs, *program.outputs))):
+            from mindrt.serving.straight import StraightRuns
+
+            if StraightRuns.suits(actors):
+                return StraightRuns(actors, inputs, outputs, self.setup, self.pool)
+        return None
 
     def open(self, timeout: float | None = None) -> OpContext:
         """Begin a run on the calling thread. Its clock starts now."""

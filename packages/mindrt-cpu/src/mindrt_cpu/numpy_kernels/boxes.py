@@ -8,6 +8,7 @@ import numpy as np
 
 from mindrt.backend import Array, DType, KernelError, TensorType, dtypes
 from mindrt.backend import operators as op
+from mindrt_cpu.numpy_kernels.movement import Index
 from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS
 
 _FEW_ROWS = 16
@@ -31,8 +32,8 @@ def box_sequence(*tensors: Array) -> Array:
 
 @NUMPY_KERNELS.register(op.box_rows)
 def box_rows(data: Array, shapes: Array) -> Array:
-    rows = (data[index, *map(slice, shape), ...] for index, shape in enumerate(shapes.tolist()))
-    return box_sequence(*rows)
+    places: list[Index] = [(index, *map(slice, shape), ...) for index, shape in enumerate(shapes.tolist())]
+    return box_sequence(*(data[place] for place in places))
 
 
 @NUMPY_KERNELS.register(op.box_optional)

@@ -30,8 +30,9 @@ NUMPY_KERNELS.register(op.broadcast_to)(np.broadcast_to)
 @NUMPY_KERNELS.register(op.strided_slice)
 def strided_slice(x: Array, *, starts: Integers, shape: Integers, steps: Integers) -> Array:
     # Two slices, because a backward slice that ends at the first element has no stop that Python can write.
-    onwards = tuple(map(slice, starts, repeat(None), steps))
-    return x[*onwards, ...][*map(slice, shape), ...]
+    onwards: Index = (*map(slice, starts, repeat(None), steps), ...)
+    within: Index = (*map(slice, shape), ...)
+    return x[onwards][within]
 
 
 @NUMPY_KERNELS.register(op.concat)
@@ -42,7 +43,8 @@ def concat(*parts: Array, axis: int) -> Array:
 def pad_constant(x: Array, fill: Array | float, before: Integers, after: Integers) -> Array:
     axes = list(zip(before, x.shape, after, strict=True))
     padded = np.full([low + size + high for low, size, high in axes], fill, x.dtype)
-    padded[*(slice(low, low + size) for low, size, _ in axes), ...] = x
+    inner: Index = (*(slice(low, low + size) for low, size, _ in axes), ...)
+    padded[inner] = x
     return padded
 
 

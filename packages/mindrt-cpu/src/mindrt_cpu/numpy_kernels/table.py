@@ -28,9 +28,13 @@ def _quiet(function: Function) -> Function:
     @np.errstate(all="ignore")
     def run(*inputs: Array, **attributes: object) -> Array | tuple[Array, ...]:
         result = function(*inputs, **attributes)
-        return result if isinstance(result, tuple) else np.asarray(result, object if type(result) is str else None)
+        return result if isinstance(result, tuple) else _as_array(result)
 
     return run
+
+
+def _as_array(result: object) -> Array:
+    return np.asarray(result, dtypes.STRING if isinstance(result, str) else None)
 
 
 def _in_float32(function: Function) -> Function:

@@ -12,7 +12,7 @@ def product_of_blocks(node: Node, scene: Scene) -> Value | None:
     a, b = node.inputs
     turned = made_by(b, op.transpose)
     blocks = turned and made_by(turned.inputs[0], op.dequantize_blocks)
-    return blocks and op.block_matmul(a, *blocks.inputs, bits=blocks.attributes["bits"])
+    return op.block_matmul(a, *blocks.inputs, bits=blocks.attributes["bits"]) if blocks else None
 
 
 @rules.on(op.take)

@@ -257,7 +257,8 @@ def flex_attention(
     require(query.rank == key.rank == value.rank == 4, "expected the shapes [batch, heads, length, size]")
     dtype = op.common_dtype(query, key, value, among=dtypes.FLOATS)
     working = dtypes.accumulator(dtype) if softmax_precision is None else softmax_precision
-    attention = Attention(*(op.cast(x, working) for x in (query, key, value)), scale, zero_masked_rows=False)
+    query, key, value = (op.cast(x, working) for x in (query, key, value))
+    attention = Attention(query, key, value, scale, zero_masked_rows=False)
     if not (score_mod or prob_mod):
         return op.cast(attention.result(), dtype)
     keys, values = (op.repeat_heads(x, query.shape[1]) for x in (attention.key, attention.value))
