@@ -14,6 +14,7 @@ from benchmarks.section import Settings
 SECTIONS = {
     "latency": True,
     "padding": True,
+    "decoding": True,
     "footprint": True,
     "startup": True,
     "scaling": True,

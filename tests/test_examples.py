@@ -11,6 +11,7 @@ import onnx.parser
 import pytest
 
 import mindrt
+from benchmarks import zoo
 
 AUDITED = """
 <ir_version: 9, opset_import: ["": 18, "example.audit": 1]>
@@ -54,3 +55,11 @@ def test_the_asyncio_server_answers_many_clients(request):
 
     cat, kitten, rates = asyncio.run(clients())
     assert cat @ kitten > 0.5 > cat @ rates
+
+
+@pytest.mark.slow
+def test_generating_text_with_state(request, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("sys.argv", ["", str(zoo.path("smollm2")), "What is the capital of France?"])
+    runpy.run_path(request.config.rootpath / "examples/generate_text.py")
+    assert capsys.readouterr().out.startswith("The capital of France is Paris.")
