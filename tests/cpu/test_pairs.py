@@ -85,6 +85,16 @@ def test_operands_are_rounded_to_the_nearest(is_constant):
     assert np.abs(found - x @ y).max() > 1e-3
 
 
+def test_a_model_in_bfloat16_takes_the_dot_product_only_if_asked():
+    def layers(x, y):
+        return op.matmul(x, weights(34, 40).astype(x.dtype)), op.matmul(x, op.matrix_transpose(y))
+
+    types = "bfloat16[m, 34]", "bfloat16[n, 34]"
+    check_pairs(layers, *types)
+    assert load_guarded(graph_of(layers, *types), WIDE, precision="bfloat16").explain().count(NOTE) == 2
+    assert NOTE not in load_guarded(graph_of(layers, *types), WIDE).explain()
+
+
 def test_a_residual_sum_reads_float32():
     def block(x):
         stream = op.tanh(x)

@@ -97,8 +97,12 @@ class Selector:
 
     def _narrowing(self, node: Node, may_convert: bool) -> Narrowing | Declined | None:
         dtype, device = self._precision, self._device
-        if dtype is None or all(value.dtype != dtypes.FLOAT32 for value in (*node.inputs, *node.outputs)):
+        if dtype is None:
             return None
+        if all(value.dtype != dtypes.FLOAT32 for value in (*node.inputs, *node.outputs)):
+            # A product of 16 bits has nothing to convert, but the device may have a faster kernel that is less exact.
+            is_narrow = node.operator.factors and node.output.dtype == dtype
+            return Narrowing.IN_KERNEL if is_narrow and device.narrowing(node, dtype) is Narrowing.IN_KERNEL else None
         answer = device.narrowing(node, dtype)
         if not isinstance(answer, Narrowing):
             return answer

@@ -64,8 +64,8 @@ class NativeDevice(NumpyDevice):
         if recipe := NARROWED.get((node.operator, dtype)):
             reason = recipe.unless(Site(Frame(node, self._packer, self.options)))
             return Declined(reason) if reason else _way_to_narrow(node, dtype)
-        if dtype == dtypes.INT8 and node.operator.factors:
-            return Declined(f"{self.name} has no int8 kernel for {node.operator.name}")
+        if dtype != dtypes.FLOAT16 and node.operator.factors:
+            return Declined(f"{self.name} has no {dtype} kernel for {node.operator.name}")
         return super().narrowing(node, dtype)
 
     def kernel(self, node: Node) -> Kernel | Declined:
@@ -94,7 +94,7 @@ class NativeDevice(NumpyDevice):
 
 def _way_to_narrow(node: Node, dtype: DType) -> Narrowing:
     # Converting an operand that changes, such as a live weight or a cache of keys, would take a pass over it.
-    if dtype not in dtypes.HALVES or node.inputs[1].constant is None:
+    if dtype not in dtypes.HALVES or node.inputs[1].constant is None or node.output.dtype == dtype:
         return Narrowing.IN_KERNEL
     # A transformer's residual stream is narrow beside its products. Between convolutions it is most of the traffic.
     return Narrowing.COPIES if node.operator is op.matmul else Narrowing.OPERANDS

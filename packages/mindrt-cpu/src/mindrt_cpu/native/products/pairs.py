@@ -9,7 +9,18 @@ import math
 from dataclasses import dataclass
 
 from mindrt.backend import Array, dtypes
-from mindrt_cpu.native.codegen import BFLOAT16, BFLOAT16_PAIR, INT64, Code, Index, Pointer, Value, minimum
+from mindrt_cpu.native.codegen import (
+    BFLOAT16,
+    BFLOAT16_PAIR,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Code,
+    Index,
+    Pointer,
+    Value,
+    minimum,
+)
 from mindrt_cpu.native.codegen.bfloat16 import add_pair_dots, paired
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, Panels
@@ -28,13 +39,18 @@ def depths_of(start: Value, length: Value, depth: Value) -> tuple[Value, Value]:
     return 2 * start, minimum(2 * length, depth - 2 * start)
 
 
+def by_steps(stream: Pointer) -> Pointer:
+    """An address whose elements are as large as two of its own, so that prefetches keep pace with the steps."""
+    return stream.cast(FLOAT64 if stream.element.bits == 32 else FLOAT32)
+
+
 def pack_pairs(matrices: Array, packer: Packer) -> Held:
     """Constant matrices as panels."""
     bits = matrices.astype(dtypes.BFLOAT16, copy=False).view(dtypes.UINT16)
     return Held(packer.as_panels(bits, dtypes.UINT16, paired=2).array.view(dtypes.UINT32), BFLOAT16_PAIR)
 
 
-def copy_paired_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
+def copy_paired_rows(staged: Pointer, pitch: Index, source: Rows, rows: Index, length: Index) -> Rows:
     """`copy_rows`, in which `staged` and its `pitch` count pairs."""
     halves = staged.cast(BFLOAT16)
     copy_rows(halves, 2 * pitch, source, rows, length)
@@ -77,14 +93,15 @@ class PairedPanels:
         return pair_depths(self.floats.panel(column, count, first, depths), depths, self.k.target.panel_width)
 
     def origin(self, column: Value, start: Value) -> Pointer | None:
-        return self.floats.origin(column, 2 * start)
+        stream = self.floats.origin(column, 2 * start)
+        return stream and by_steps(stream)
 
 
 @dataclass(frozen=True)
 class _Trial:
     def emit(self, k: Code) -> None:
         (word,) = k.parameters(1)
-        floats = word.to(BFLOAT16.computed).broadcast(k.target.lanes)
+        floats = word.to(FLOAT32).broadcast(k.target.lanes)
         pairs = paired(floats, floats)
         k.give(add_pair_dots(floats, pairs, pairs).lane(0).to(INT64))
 

@@ -12,7 +12,7 @@ _GATHERED_DEPTHS = 32
 """At a time: few enough that a panel's lines stay in the nearest cache until all their parts are written."""
 
 
-def copy_rows(staged: Pointer, pitch: int, source: Rows, rows: Index, length: Index) -> Rows:
+def copy_rows(staged: Pointer, pitch: Index, source: Rows, rows: Index, length: Index) -> Rows:
     """`source` as dense rows, `pitch` apart. Whole vectors are written, so `pitch` is a multiple of one."""
     k = staged.code
     if is_number(source.row_stride, 1) and not is_number(source.depth_stride, 1):
