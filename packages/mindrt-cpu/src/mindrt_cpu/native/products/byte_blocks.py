@@ -43,6 +43,7 @@ from mindrt_cpu.native.products.rounding import RowsToRound, byte_offset, magnit
 from mindrt_cpu.native.products.tile import next_tile_rows
 from mindrt_cpu.native.program import Description, Held, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
+from mindrt_cpu.native.target import Target
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _UNROLLED_DEPTHS = 32
@@ -53,6 +54,7 @@ _MOST_THIN_ROWS = 8
 """More rows repay expanding the weights to bytes."""
 _THIN_TILE_ROWS = 4
 """It leaves registers for unpacking the weights."""
+_OPERAND_REGISTERS = 8
 _BYTES_AHEAD = 4096
 _DEPTHS_BETWEEN_CHECKS = 16384
 
@@ -150,6 +152,12 @@ class _Expand:
                 written.store(read.load(width))
 
 
+def _holds_sums(target: Target, rows: int) -> bool:
+    """Whether a tile's float sums fit the registers, beside a block's integer ones and the operands."""
+    registers = 32 if target.is_arm or target.lanes == 16 else 16
+    return 2 * rows * target.tile_vectors + _OPERAND_REGISTERS <= registers
+
+
 @dataclass(frozen=True)
 class _MultiplyBlocks:
     """`(sums, left, pitch, rows, panel, blocks, ahead)`: add to each row of `sums` its product with a panel.
@@ -172,11 +180,25 @@ class _MultiplyBlocks:
                     starts = [
                         (k.pointer(left_address, UINT8) + (done + it) * pitch).pinned() for it in range(tile_rows)
                     ]
-                    with k.loop(0, blocks) as block:
-                        records = [start + block * self.format.row_record for start in starts]
-                        panel = k.pointer(panel_address, UINT8) + block * self.format.panel_record(width)
-                        self._add_scaled(sums, self._sum_block(records, panel, ahead), records, panel)
+                    self._add_tile(sums, starts, k.pointer(panel_address, UINT8), blocks, ahead)
             done += height
+
+    def _add_tile(self, sums: Pointer, rows: list[Pointer], panel: Pointer, blocks: Value, ahead: Variable) -> None:
+        k = sums.code
+        lanes, width = k.target.lanes, k.target.panel_width
+        places = [sums + first for first in range(0, len(rows) * width, lanes)]
+        held = [k.variable(it.load(lanes)) for it in places] if _holds_sums(k.target, len(rows)) else []
+        with k.loop(0, blocks) as block:
+            records = [start + block * self.format.row_record for start in rows]
+            record = panel + block * self.format.panel_record(width)
+            scaled = self._with_scales(self._sum_block(records, record, ahead), records, record)
+            for number, (centred, scale) in enumerate(scaled):
+                if held:
+                    held[number].set(multiply_add(centred, scale, held[number]))
+                else:
+                    places[number].store(multiply_add(centred, scale, places[number].load(lanes)))
+        for place, total in zip(places, held, strict=False):
+            place.store(total)
 
     def _sum_block(self, records: list[Pointer], panel: Pointer, ahead: Variable) -> list[list[Variable]]:
         k, format = panel.code, self.format
@@ -210,8 +232,11 @@ class _MultiplyBlocks:
                 total.set(add_neighbours(total.get(), short))
         return totals
 
-    def _add_scaled(self, sums: Pointer, totals: list[list[Variable]], records: list[Pointer], panel: Pointer) -> None:
-        lanes, width = sums.code.target.lanes, sums.code.target.panel_width
+    def _with_scales(
+        self, totals: list[list[Variable]], records: list[Pointer], panel: Pointer
+    ) -> Iterator[tuple[Value, Value]]:
+        """Each vector of a block's sums as floats, less what the zeros added, and its scale."""
+        lanes, width = panel.code.target.lanes, panel.code.target.panel_width
         columns = [
             [(it + first).load(lanes) for it in self.format.parameters(panel)] for first in range(0, width, lanes)
         ]
@@ -222,8 +247,7 @@ class _MultiplyBlocks:
                 centred = totals[row][vector].to(FLOAT32)
                 if zeros:
                     centred = multiply_add(negated_sum, zeros[0], centred)
-                place = sums + (row * width + vector * lanes)
-                place.store(multiply_add(centred, scale * row_scale, place.load(lanes)))
+                yield centred, scale * row_scale
 
 
 @dataclass(frozen=True)
@@ -265,7 +289,9 @@ class ByteBlockProduct:
     def _multiply_expanded(self, k: KernelCode, sums: Pointer, left: Pointer, rows: Value, panel: Pointer) -> None:
         width, wide, span = k.target.panel_width, self.format.expanded(), _SPAN_DEPTHS // self.format.depths
         expanded, record = k.scratch(UINT8, span * wide.panel_record(width)), self.format.panel_record(width)
-        routine, pitch = _MultiplyBlocks(wide, k.target.tile_rows, 2), k.size(self.left.strides[-2])
+        tile_rows = _THIN_TILE_ROWS if _holds_sums(k.target, _THIN_TILE_ROWS) else k.target.tile_rows
+        routine = _MultiplyBlocks(wide, tile_rows, lines_ahead=tile_rows // 3)
+        pitch = k.size(self.left.strides[-2])
         with k.blocks(0, k.index(self.blocks), span) as (first, blocks):
             k.call(_Expand(self.format), expanded, panel + first * record, blocks)
             ahead = panel + (first + blocks) * record
