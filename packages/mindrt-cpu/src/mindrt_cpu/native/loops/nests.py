@@ -48,8 +48,8 @@ def describe_loops(body: Body) -> Loops | TransposingLoops | InterleavingLoops:
 
     def merit(axis: int) -> tuple[bool, bool, int, int]:
         # What is read or written only once for each row costs little, however it lies.
-        strides = [it.strides[axis] for it in nest.accesses() if any(stride != 0 for stride in it.strides[kept:])]
-        dense = sum(dims.typical(it) == 1 for it in strides)
+        swept = (it for it in nest.accesses() if it.indirect or any(stride != 0 for stride in it.strides[kept:]))
+        dense = sum(dims.typical(it.strides[axis]) == 1 for it in swept)
         return dims.typical(nest.extents[axis]) > 4, dense > 0 and axis not in gathering, dense, axis
 
     best = max(axes, key=merit)
