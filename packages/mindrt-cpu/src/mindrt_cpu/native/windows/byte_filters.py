@@ -3,7 +3,7 @@
 The instructions take whole bytes, so the zeros come off the sums afterwards, as `products/byte_dots.py` explains.
 
 A target without a dot product multiplies bytes in pairs, whose sums saturate if both weights are large. Trained weights
-have few such pairs. The second weight of each moves to an extra step of its panel, and so the sums stay exact.
+have few such pairs. The second weight of each moves to an extra step of its vector, and so the sums stay exact.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrt.backend import Array, dtypes
-from mindrt_cpu.native.codegen import INT32, INT64
+from mindrt_cpu.native.codegen import INT16, INT32, INT64
 from mindrt_cpu.native.codegen.dots import PAIR_BOUND
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.products.byte_dots import shifts_into_int8
@@ -30,10 +30,11 @@ class ExtraSteps:
     """The weights that have left the panels, since their pairs could saturate."""
 
     firsts: Held
-    """For each panel, the number of its first extra step. One more marks the end."""
+    """For each vector of columns, the number of its first extra step. One more marks the end."""
     places: Held
     """For each extra step, the run and the step within that run whose inputs it reads."""
     weights: Held
+    """For each extra step and column, the int16 factors of the second and the fourth input."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def pack_filters(weights: Array, target: Target) -> ByteFilters:
         Held(panels, FOUR_BYTES),
         Held(narrow.sum((2, 3), np.int32), INT32),
         for_each_column(shifts.astype(np.int32), width) if shifts.any() else None,
-        None if target.dot_dtype else _take_out_large_pairs(panels[..., None].view(np.int8), steps),
+        None if target.dot_dtype else _take_out_large_pairs(panels[..., None].view(np.int8), steps, target.lanes),
     )
 
 
@@ -81,14 +82,15 @@ def for_each_column(numbers: Array, width: int) -> Held:
     return Held(np.pad(numbers, ((0, 0), (0, -numbers.shape[1] % width))), element_of(numbers.dtype))
 
 
-def _take_out_large_pairs(panels: Array, steps_in_a_run: int) -> ExtraSteps:
+def _take_out_large_pairs(panels: Array, steps_in_a_run: int, lanes: int) -> ExtraSteps:
     """Changes `panels`, which are [panels, steps, columns, bytes]."""
     seconds = panels[..., 1::2]
     is_large = np.abs(np.add(panels[..., ::2], seconds, dtype=np.int16)) > PAIR_BOUND
-    panel, step = np.nonzero(is_large.any((2, 3)))
-    weights = np.zeros((len(step), *panels.shape[2:]), np.int8)
-    weights[..., 1::2] = seconds[panel, step] * is_large[panel, step]
+    by_vector = (seconds * is_large).reshape(*panels.shape[:2], -1, 2 * lanes).swapaxes(1, 2)
+    by_vector = by_vector.reshape(-1, *by_vector.shape[2:])
+    vector, step = np.nonzero(by_vector.any(2))
+    weights = by_vector[vector, step].astype(np.int16)
     seconds[is_large] = 0
-    firsts = np.searchsorted(panel, np.arange(len(panels) + 1)).astype(np.int64)
+    firsts = np.searchsorted(vector, np.arange(len(by_vector) + 1)).astype(np.int64)
     places = np.stack(np.divmod(step, steps_in_a_run), 1).astype(np.int32)
-    return ExtraSteps(Held(firsts, INT64), Held(places, INT32), Held(weights, FOUR_BYTES))
+    return ExtraSteps(Held(firsts, INT64), Held(places, INT32), Held(weights, INT16))

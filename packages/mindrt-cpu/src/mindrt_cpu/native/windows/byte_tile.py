@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mindrt_cpu.native.codegen import INT32, INT64, UINT8, Code, Index, Pointer, Value, minimum
-from mindrt_cpu.native.codegen.dots import add_bounded_byte_dots
+from mindrt_cpu.native.codegen import INT16, INT32, INT64, UINT8, UINT16, Code, Index, Pointer, Value, minimum
+from mindrt_cpu.native.codegen.dots import add_bounded_byte_dots, dot_pairs
 from mindrt_cpu.native.products.tile import FOUR_BYTES, Lookahead
 from mindrt_cpu.native.program import KernelCode
 from mindrt_cpu.native.windows.byte_filters import BYTES_IN_A_STEP, ByteFilters
@@ -38,7 +38,10 @@ class Depths:
 
 
 def tile_rows(k: Code, width: int) -> int:
-    return k.target.tile_rows if width == k.target.panel_width else _WIDE_TILE_ROWS
+    if width != k.target.panel_width:
+        return _WIDE_TILE_ROWS
+    # Multiplying in pairs takes two more registers.
+    return k.target.tile_rows - (k.target.dot_dtype is None and k.target.lanes < 16)
 
 
 def multiply_windows(
@@ -55,9 +58,10 @@ def add_extra_steps(k: KernelCode, sums: Pointer, windows: Windows, filters: Byt
     """Complete the sums of the panel with this number, if some of its weights were taken out."""
     if not (extra := filters.extra_steps):
         return
-    first, end = k.memory(extra.firsts)[panel], k.memory(extra.firsts)[panel + 1]
-    with k.when(first < end):
-        steps = (k.memory(extra.places) + 2 * first, k.memory(extra.weights) + first * filters.width, end - first)
+    vectors = filters.width // k.target.lanes
+    firsts = k.memory(extra.firsts) + panel * vectors
+    with k.when(firsts[0] < firsts[vectors]):
+        steps = (firsts, k.memory(extra.places), k.memory(extra.weights))
         k.call(_AddExtraSteps(filters.width), sums, windows.corners, windows.count, windows.run_offsets, *steps)
 
 
@@ -127,13 +131,20 @@ class _AddExtraSteps:
     width: int
 
     def emit(self, k: Code) -> None:
-        sums, corners, height, run_offsets, places, weights, count = k.parameters(7)
+        sums, corners, height, run_offsets, firsts, places, weights = k.parameters(7)
+        lanes = k.target.lanes
         # These steps are few, so a low tile repeats its last window. The sums of every tile have room for that.
-        rows = [minimum(height - 1, row) for row in range(tile_rows(k, self.width))]
-        tile = _WindowTile(k, [k.pointer(corners, INT64)[row] for row in rows], self.width)
-        tile.load(k.pointer(sums, INT32), pitch=self.width)
-        with k.loop(0, count) as number:
-            run, step = (k.pointer(places, INT32)[2 * number + word].to(INT64) for word in range(2))
-            offset = k.pointer(run_offsets, INT64)[run] + step * BYTES_IN_A_STEP
-            tile.step(offset, k.pointer(weights, FOUR_BYTES) + number * self.width)
-        tile.store(k.pointer(sums, INT32))
+        rows = range(tile_rows(k, self.width))
+        starts = [k.pointer(k.pointer(corners, INT64)[minimum(height - 1, row)], UINT8) for row in rows]
+        with k.loop(0, self.width // lanes) as vector:
+            homes = [k.pointer(sums, INT32) + (vector * lanes + row * self.width) for row in rows]
+            totals = [k.variable(home.load(lanes)) for home in homes]
+            with k.loop(k.pointer(firsts, INT64)[vector], k.pointer(firsts, INT64)[vector + 1]) as number:
+                run, step = (k.pointer(places, INT32)[2 * number + word].to(INT64) for word in range(2))
+                offset = k.pointer(run_offsets, INT64)[run] + step * BYTES_IN_A_STEP
+                factors = (k.pointer(weights, INT16) + number * 2 * lanes).load(2 * lanes)
+                for start, total in zip(starts, totals, strict=True):
+                    seconds = (start + offset).cast(INT32).load().broadcast(lanes).view(UINT16) >> 8
+                    total += dot_pairs(seconds.view(INT16), factors)
+            for home, total in zip(homes, totals, strict=True):
+                home.store(total)
