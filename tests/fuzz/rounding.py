@@ -116,6 +116,8 @@ def _shaken(array, random, scale=0, times=1):
         return array
     wide = array.astype(np.float64)
     draws = random.uniform(-1, 1, array.shape)
-    shaken = wide + draws * times * _NOISE[array.dtype] * np.maximum(abs(wide), scale)
+    error = times * _NOISE[array.dtype] * np.maximum(abs(wide), scale)
+    # What has cancelled to below its error may as well have come to nothing, and be a later node's pole.
+    shaken = np.where((abs(wide) < error) & (abs(draws) < 0.1), 0, wide + draws * error)
     shaken = np.where(shaken == 0, np.copysign(0, draws), shaken)
     return np.where(np.isfinite(wide), shaken, wide).astype(array.dtype)
