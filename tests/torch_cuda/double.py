@@ -187,6 +187,8 @@ class Gpu:
         )
         self.counts = Counter()
         """Of "launches" outside graphs, "replays", "waits" of the host, "downloads" and "staged" uploads."""
+        self.sources = []
+        """Those of the kernels that have been loaded."""
         self.grids = []
         """The count of programs of each generated kernel that Python has launched or captured."""
         self.capturing = False
@@ -271,12 +273,13 @@ class Gpu:
         require(stream.seen[allocation.writer] >= allocation.written, "a stream did not wait for a tensor's writer")
         require(stream is allocation.home or stream in allocation.users, "a tensor changed streams unrecorded")
 
-    def launch(self, function, args, kwargs, written=()):
+    def launch(self, function, args, kwargs, written=(), is_generated=False):
         """Run a function of device tensors. New tensors among its results are the device's."""
         stream, given = self.stream, _tensors((args, kwargs))
         known = {tensor.untyped_storage() for tensor in given}
         try:
-            result = function(*args, **kwargs)
+            # A capture runs Torch's functions only to learn what they allocate.
+            result = None if is_generated and stream.capture else function(*args, **kwargs)
         except RuntimeError as error:
             raise (
                 torch.OutOfMemoryError("CUDA out of memory.") if "DefaultCPUAllocator" in str(error) else error
@@ -365,7 +368,7 @@ class Gpu:
                 require(all(x.data_ptr() % 16 == 0 for x in tensors), "a kernel was given an unaligned address")
                 self.grids.append(grid[0])
                 kernel = _interpreted(source)(grid[0]) if self.computes else lambda *unread: None
-                self.launch(kernel, arguments, {}, tensors[-1:])
+                self.launch(kernel, arguments, {}, tensors[-1:], is_generated=True)
 
 
 @cache
@@ -386,6 +389,7 @@ class _Mode(TorchFunctionMode):
 class _Compiled:
     def __init__(self, gpu, source, capability):
         self.gpu, self.source = gpu, source
+        gpu.sources.append(source)
 
     def __getitem__(self, grid):
         return partial(self.gpu.triton_launch, self.source, grid)

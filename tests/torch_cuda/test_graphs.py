@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mindrt import operators as op
-from mindrt.backend import constant, dtypes
+from mindrt.backend import constant, dims, dtypes
 from mindrt_torch_cuda import graphs
 from mindrt_torch_cuda.capturing import Capturer
 from mindrt_torch_cuda.tensors import agree
@@ -47,6 +47,17 @@ def test_a_kernel_of_torch_fixes_only_its_own_sizes(cuda):
     model = load(graph, triton=True)
     check(model, graph, *({BATCH: batch, LENGTH: length} for batch in (9, 10) for length in (17, 20, 31)))
     assert "2 captured, each for a range of shapes at one batch" in model.explain()
+
+
+def test_the_difference_of_two_sizes_keeps_its_room(cuda):
+    def new_rows(past, total):
+        rows = op.cast(op.iota(size=dims.maximum(LENGTH - BATCH, 0)), past.dtype)
+        return [op.softmax(rows, axes=(0,)), op.tanh(past), op.reduce_sum(total, axes=(0,)), op.flip(total, 0)]
+
+    graph = build(new_rows, (BATCH,), (LENGTH,))
+    model = load(graph, triton=True)
+    check(model, graph, *({BATCH: past, LENGTH: past + 1} for past in (20, 21, 22)))
+    assert model.stats().captures == 1
 
 
 def test_the_workspace_of_cublas_outlives_each_pool(cuda):

@@ -87,6 +87,7 @@ NESTS = {
     "strided rows": (lambda x: op.reduce_sum(op.sin(x), axes=(1,)), (BATCH, LENGTH, 40)),
     "several axes": (lambda x: [op.reduce_max(x, axes=(0, 2)), op.reduce_min(x, axes=(0, 2))], (BATCH, 3, LENGTH)),
     "outer product": (op.matmul, (BATCH, 5, 1), (BATCH, 1, LENGTH)),
+    "running sum": (lambda x: op.cumulative_sum(x, axis=0), ValueType(dtypes.UINT8, (LENGTH, BATCH))),
     "integer sum": (lambda x: op.reduce_sum(x, axes=(0, 1)), ValueType(dtypes.INT8, (BATCH, LENGTH))),
     "any": (lambda x: op.reduce_max(x, axes=(1,)), ValueType(dtypes.BOOL, (BATCH, LENGTH))),
 }
@@ -97,6 +98,11 @@ def test_loop_nests(generating, name):
     graph = build(*NESTS[name])
     shapes = [(1, 1), (3, 131), (2, 0), (0, 2)]
     check(graph, generating, [draw(graph, {BATCH: batch, LENGTH: length}) for batch, length in shapes], 1e-4)
+
+
+def test_a_running_sum_goes_on_across_blocks_and_wraps_around(generating):
+    graph = build(lambda x: op.cumulative_sum(x, axis=1), ValueType(dtypes.INT8, (BATCH, LENGTH, 2)))
+    check(graph, generating, [[np.random.default_rng(0).integers(-128, 128, (2, 1100, 2), np.int8)]])
 
 
 def test_nan_wins_a_maximum(generating):
@@ -181,7 +187,8 @@ def compiled(graph, **options):
 
 @pytest.mark.parametrize("name", NESTS)
 def test_loop_nests_compile_for_hopper(name):
-    assert all(kernel.asm["cubin"] for kernel in compiled(build(*NESTS[name])))
+    (step,) = kernels(mindrt.load(build(*NESTS[name]), **INTERPRETED))
+    assert all(compile_source(stage.source, HOPPER).asm["cubin"] for stage in step.methods[-1].stages)
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,10 @@ class Model:
 
         build = self._served().build
         graph = report_graph(build.program)
-        return Report(build.signature, graph, build.built is None, self._open_compiler().note, build.program.padding)
+        title = "with a state, whose caches are extended in place:"
+        with_state = (report_graph(it.build.program, title) for key, it in self._variants.items() if key.in_rooms)
+        note = self._open_compiler().note
+        return Report(build.signature, graph, build.built is None, note, build.program.padding, tuple(with_state))
 
     def stats(self) -> Stats:
         return self._runner.stats()

@@ -92,6 +92,15 @@ class TorchDevice(DeviceContext):
         with self.queue.selected():
             return array.clone(memory_format=torch.contiguous_format)
 
+    def enlarged(self, array: Tensor, kept: Sequence[int], shape: Sequence[int]) -> Tensor | None:
+        if not self.queue.asynchronous:
+            return None
+        corner = tuple(map(slice, kept))
+        with self.queue.selected(), torch.inference_mode(False):
+            larger = array.new_zeros(shape)
+            larger[corner].copy_(array[corner])
+        return larger
+
     def adopt(self, foreign: object) -> Tensor | None:
         if not isinstance(foreign, Tensor):
             locate = getattr(foreign, "__dlpack_device__", None)
@@ -118,9 +127,9 @@ class TorchDevice(DeviceContext):
         return torch_step(self.queue, node)
 
     def kernel(self, node: Node) -> Kernel | Declined:
-        if self._programs and self._support and self.options.fuse and _gains_from_generation(node):
+        if self._programs and self._support and self.options.fuse and _may_gain_from_generation(node):
             generated = generated_step(self.queue, node, self._programs, self._support)
-            if node.operator is op.fused or not isinstance(generated, Declined):
+            if node.operator is op.fused or _has_gained(node, generated):
                 return generated
         return self.plain_kernel(node)
 
@@ -156,11 +165,18 @@ class TorchDevice(DeviceContext):
                 self.graphs.clear()
 
 
-def _gains_from_generation(node: Node) -> bool:
+def _may_gain_from_generation(node: Node) -> bool:
     """A lone node does where its sizes change: a generated kernel reads them from the device, and Torch's cannot."""
     if node.operator is op.fused:
         return True
-    lone = node.operator in (op.attention, op.banded_attention) or (
-        bool(node.symbols) and node.operator is not op.reshape
-    )
-    return lone and node.info is not None and node.operator is not op.sizes
+    if node.info is None or node.operator in (op.sizes, op.reshape):
+        return False
+    is_attention = node.operator in (op.attention, op.banded_attention)
+    return is_attention or bool(node.symbols) or node.operator.fusion is Fusion.REDUCTION
+
+
+def _has_gained(node: Node, generated: Kernel | Declined) -> bool:
+    """A lone reduction of fixed sizes only has if its rows are split: Torch gives each row of a softmax one block."""
+    if node.operator.fusion is Fusion.REDUCTION and not node.symbols:
+        return isinstance(generated, TritonStep) and bool(generated.methods[0].scratch)
+    return not isinstance(generated, Declined)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mindrt_torch_cuda.capturing import Capturer
+from mindrt_torch_cuda.rooms import Shifts
 
 T = TypeVar("T")
 Key: TypeAlias = tuple[object, ...]
@@ -32,6 +33,7 @@ class Captured:
     """By position, those that are copied in."""
     residents: dict[int, Place]
     """By position, the inputs that it reads where they lie."""
+    shifts: Shifts
     table: Tensor
     outputs: Sequence[Tensor]
     evidence: Tensor

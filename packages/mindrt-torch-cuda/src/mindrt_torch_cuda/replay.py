@@ -13,19 +13,34 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from mindrt.backend import Arrays, Kernel, Launch, Layout, Recording, RunControl, Sizes, ValueType, dims, dtypes
+from mindrt.backend import (
+    DEFAULT_LAYOUT,
+    Arrays,
+    Kernel,
+    Launch,
+    Layout,
+    Recording,
+    RunControl,
+    Sizes,
+    ValueType,
+    dims,
+    dtypes,
+)
+from mindrt.backend import operators as op
 from mindrt_torch_cuda.capacity import Capacities
 from mindrt_torch_cuda.capturing import graph_lock
 from mindrt_torch_cuda.faults import watch
 from mindrt_torch_cuda.graphs import Captured, GraphCache, Key, Place
 from mindrt_torch_cuda.queues import Queue
+from mindrt_torch_cuda.rooms import Shifts
 from mindrt_torch_cuda.sequence import StepSequence
 from mindrt_torch_cuda.step import layouts_of
-from mindrt_torch_cuda.tensors import TORCH_DTYPES, Buffer, agree, copy_all
+from mindrt_torch_cuda.tensors import TORCH_DTYPES, Buffer, agree, copy_all, dense
 
 _FEWEST_STEPS = 4
 """With fewer, the copies into and out of a graph cost more than the launches that it saves."""
 _MOST_REMEMBERED = 4096
+_DROPPED = "a graph was dropped, since its first replay differed from the uncaptured result"
 
 
 class _Mismatch(Exception):
@@ -78,7 +93,10 @@ class ReplayedSequence(Kernel):
         floats = {value.dtype for value in layouts} & dtypes.FLOATS
         self._tolerance = max((torch.finfo(TORCH_DTYPES[dtype]).eps for dtype in floats), default=0.0) ** 0.5
         symbols = dims.symbols_of(node for node, _ in recording.steps)
-        self._capacities = Capacities(self._sequence, sorted(symbols, key=lambda symbol: symbol.serial))
+        new_rows = [node.inputs[1].shape for node, _ in recording.steps if node.operator is op.write_rows]
+        growing = symbols - dims.symbols_of(new_rows) if new_rows else ()
+        self._capacities = Capacities(self._sequence, sorted(symbols, key=lambda symbol: symbol.serial), growing)
+        self._result_homes = self._sequence.result_homes
         self._token = object()
         self._seen: dict[Key, str] = {}
         """The keys that have come up, each with the reason, if there is one, not to capture it again."""
@@ -141,7 +159,12 @@ class ReplayedSequence(Kernel):
         expected = uncaptured()(inputs, outputs, workspaces, control)
         if is_due:
             with graph_lock, self._queue.selected():
-                self._try_to_capture(plan, inputs, expected)
+                try:
+                    self._try_to_capture(plan, inputs, expected)
+                except _Mismatch:
+                    self._seen[plan.key] = _DROPPED
+                    # The replay has written to the rooms as well.
+                    return uncaptured()(inputs, outputs, workspaces, control)
         return expected
 
     def _find(self, plan: _Plan, inputs: Arrays) -> Captured | None:
@@ -166,8 +189,8 @@ class ReplayedSequence(Kernel):
             return
         try:
             self._graphs.admit(plan.key, partial(self._capture, plan, inputs, expected))
-        except _Mismatch as mismatch:
-            self._seen[plan.key] = f"a graph was dropped, since {mismatch}"
+        except _Mismatch:
+            raise
         except torch.OutOfMemoryError:
             self._seen[plan.key] = "a capture failed for lack of memory"
             self._graphs.clear()
@@ -179,30 +202,43 @@ class ReplayedSequence(Kernel):
         queue, call = self._queue, self._sequence.bind(plan.capacity)
         # A tensor that is made in inference mode could not be written to outside it.
         with torch.inference_mode(False):
-            buffers = enumerate(self._inputs.buffers(plan.capacity))
-            copied = {index: buffer.allocate(queue.device) for index, buffer in buffers if index not in self._resident}
+            shifts = Shifts(self._sequence.shifted_inputs(plan.capacity), inputs, queue.device)
+            copied = {
+                index: buffer.allocate(queue.device)
+                for index, buffer in enumerate(self._inputs.buffers(plan.capacity))
+                if index not in self._resident and index not in shifts.origins
+            }
+            read = list((dict(enumerate(inputs)) | copied | shifts.origins).values())
             table = queue.upload(plan.table)
 
             def work() -> tuple[Sequence[Tensor], Tensor]:
                 # At least one word, since Torch warns of a graph with no kernel in it, as one of views alone would be.
                 evidence = queue.no_words.new_zeros(max(len(self._sequence.guards), 1))
-                return call([copied.get(index, given) for index, given in enumerate(inputs)], table, evidence), evidence
+                return call(read, table, evidence), evidence
 
             graph, (results, evidence) = self._graphs.capture(work)
         residents = {index: _place_of(inputs[index]) for index in self._resident}
-        captured = Captured(graph, copied, residents, table, results, evidence, plan.table)
+        captured = Captured(graph, copied, residents, shifts, table, results, evidence, plan.table)
         if not agree(self._replay(captured, plan, inputs), expected, self._tolerance):
-            raise _Mismatch("its first replay differed from the uncaptured result")
+            raise _Mismatch
         return captured
 
     def _replay(self, captured: Captured, plan: _Plan, inputs: Arrays) -> Arrays:
         copy_all((plan.inputs[index].within(tensor), inputs[index]) for index, tensor in captured.inputs.items())
-        if captured.table_source is not plan.table:
-            captured.table.copy_(plan.table, non_blocking=True)
-            captured.table_source = plan.table
+        rooms = {index: dense(inputs[index], DEFAULT_LAYOUT) for index in captured.shifts.origins}
+        table = captured.shifts.written_into(plan.table, list(rooms.values())) if rooms else plan.table
+        if captured.table_source is not table:
+            captured.table.copy_(table, non_blocking=True)
+            captured.table_source = table
         captured.graph.replay()
-        results = [buffer.allocate(self._queue.device) for buffer in plan.outputs]
-        copy_all(zip(results, map(Buffer.within, plan.outputs, captured.outputs), strict=True))
+        results, copies = [], []
+        for home, buffer, tensor in zip(self._result_homes, plan.outputs, captured.outputs, strict=True):
+            if home in rooms:
+                results.append(rooms[home])
+            else:
+                results.append(buffer.allocate(self._queue.device))
+                copies.append((results[-1], buffer.within(tensor)))
+        copy_all(copies)
         return results
 
 

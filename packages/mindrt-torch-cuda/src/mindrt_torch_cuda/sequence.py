@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import cast
 
 import torch
@@ -37,20 +38,43 @@ class StepSequence(Step):
         self._rest = [recording.weights.get(value, queue.no_words) for value in list(places)[len(recording.inputs) :]]
         self._results = [places[value] for value in recording.outputs]
 
-        # Layers that are alike read the same sizes, and share their part of the table.
-        tables: dict[tuple[Dim, ...], int] = {}
+        self._homes = {place: place for place in range(len(recording.inputs))}
+        """For each input, and each result that is an input changed in place, that input."""
+        # Layers that are alike read the same sizes, and share their part of the table unless it leads to their rooms.
+        tables: dict[tuple[tuple[Dim, ...], tuple[int, ...]], int] = {}
         self._entries = []
         for (node, step), dying in zip(steps, last_uses(uses, recording.outputs), strict=True):
             reads, writes, frees = ([places[x] for x in group] for group in (node.inputs, node.outputs, dying))
             evidence = slice(len(self.guards), len(self.guards) + len(step.guards))
-            table = tables.setdefault(step.table, len(tables))
+            table = tables.setdefault((step.table, tuple(reads[index] for index in step.rooms)), len(tables))
+            if node.operator.overwrites and reads[0] in self._homes:
+                self._homes[writes[0]] = self._homes[reads[0]]
             self._entries.append(_Entry(step, node.origins, reads, writes, frees, table, evidence))
             self.guards += step.guards
-        self._table_lengths = [len(table) for table in tables]
-        self.table = tuple(dim for table in tables for dim in table)
+        self._table_lengths = [len(table) for table, _ in tables]
+        self.table = tuple(dim for table, _ in tables for dim in table)
         self.exact = _changing(step.exact for _, step in steps)
         self.limits = _changing([*(value.shape for value in places), *(step.limits for _, step in steps)])
         self.wasteful = _changing(step.wasteful for _, step in steps)
+
+    def shifted_inputs(self, sizes: Sizes) -> dict[int, list[int]]:
+        """The inputs that all their readers find through the table, and the places of their shifts in it."""
+        starts = [0, *accumulate(self._table_lengths)]
+        places: dict[int, list[int]] = {}
+        fixed = set()
+        for entry in self._entries:
+            rooms = entry.step.rooms if entry.step.follows_shifts(sizes) else ()
+            for index, home in enumerate(map(self._homes.get, entry.reads)):
+                if home is not None and index in rooms:
+                    places.setdefault(home, []).append(starts[entry.table] + rooms.index(index))
+                else:
+                    fixed.add(home)
+        return {home: own for home, own in places.items() if home not in fixed}
+
+    @property
+    def result_homes(self) -> list[int | None]:
+        """For each result, the input whose memory it is."""
+        return [self._homes.get(place) for place in self._results]
 
     def bind(self, sizes: Sizes) -> Call:
         calls, nothing = [(entry, entry.step.bind(sizes)) for entry in self._entries], self.queue.no_words

@@ -35,6 +35,8 @@ class Step(Kernel):
     """What, besides the sizes of its tensors, must be no greater under the smaller sizes."""
     wasteful: tuple[Dim, ...] = ()
     """The sizes whose surplus it then computes, where a generated kernel would skip it."""
+    rooms: tuple[int, ...] = ()
+    """The inputs that may lie elsewhere than it is told. Its table begins with a shift for each, which is 0 if not."""
 
     def __init__(self, queue: Queue, name: str) -> None:
         self.queue = queue
@@ -42,6 +44,10 @@ class Step(Kernel):
 
     @abstractmethod
     def bind(self, sizes: Sizes) -> Call: ...
+
+    def follows_shifts(self, sizes: Sizes) -> bool:
+        """Whether the call for these sizes looks for its `rooms` where the table says."""
+        return True
 
     def host_table(self, sizes: Sizes) -> Tensor:
         numbers = sizes.of(self.table)

@@ -87,7 +87,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
 
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
     """Whether integers are equal, and floats within `tolerance` of each tensor's largest. It waits for the device."""
-    verdicts = [_close(a, b, tolerance).all() for a, b in zip(found, expected, strict=True) if b.numel()]
+    verdicts = [_close(a, b, tolerance).all() for a, b in zip(found, expected, strict=True) if a is not b and b.numel()]
     return not verdicts or bool(torch.stack(verdicts).all())
 
 

@@ -104,6 +104,10 @@ class DeviceContext(ABC):
         """A dense copy that shares nothing with `array`."""
         return self.upload(np.array(self.download(array), order="C"))
 
+    def enlarged(self, array: DeviceArray, kept: Sequence[int], shape: Sequence[int]) -> DeviceArray | None:
+        """Dense zeros of `shape`, which begin with the `kept` sizes of `array`. None has core do that on the host."""
+        return None
+
     def empty(self, type: ValueType, layout: Layout) -> DeviceArray:
         """A dense buffer, for kernels that fill theirs. Workspaces are vectors of uint8."""
         raise NotImplementedError(f"the device {self.name!r} has a kernel that needs buffers, but no `empty`")

@@ -101,6 +101,8 @@ class Report:
     """What became of `cache`, where that was given."""
     padding: tuple[str, ...] = ()
     """How much of a padded batch is left out, and which nodes need the rest."""
+    with_state: tuple[GraphReport, ...] = ()
+    """What runs instead of `graph` for states whose caches are extended in place."""
 
     @property
     def kernels(self) -> tuple[KernelReport, ...]:
@@ -116,7 +118,8 @@ class Report:
         heading = [f"{side} {name!r}: {type}" for side, types in sides for name, type in types.items()]
         cache = [f"cache: {self.cache_note}"] if self.cache_note else []
         padding = [f"padding: {note}" for note in self.padding]
-        return "\n".join(map(printable, [*heading, *cache, *padding, *self.graph.lines()]))
+        graphs = [line for graph in (self.graph, *self.with_state) for line in graph.lines()]
+        return "\n".join(map(printable, [*heading, *cache, *padding, *graphs]))
 
 
 def report_graph(program: Program, title: str = "") -> GraphReport:

@@ -41,6 +41,16 @@ class Room:
         filled = _filled_rows(contents) if cache.revised else ()
         return Room(cache, DeviceTensor.upload(buffer, device), contents.shape, filled)
 
+    def moved(self, capacity: int) -> Room | None:
+        """The same cache in another buffer, if its device can make that by itself."""
+        axis = self.cache.axis
+        old = self.buffer
+        shape = (*self.shape[:axis], capacity, *self.shape[axis + 1 :])
+        array = None if self.cache.revised else old.device.enlarged(old.array, self.shape, shape)
+        if array is None:
+            return None
+        return Room(self.cache, DeviceTensor(array, old.dtype, shape, old.device), self.shape, ())
+
     @property
     def spare(self) -> int:
         return self.buffer.shape[self.cache.axis] - self.shape[self.cache.axis]

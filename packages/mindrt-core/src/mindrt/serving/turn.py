@@ -184,7 +184,8 @@ class Turn:
         rooms = {}
         for cache, capacity, size in zip(carrying.caches, capacities, row_bytes, strict=True):
             owner = carrying.claim(cache.input, capacity * size)
-            room = Room.around(cache, self._before.read(cache.input), capacity, self._runner.setup.device)
+            room = self._before.rooms.by_name[cache.input].moved(capacity) if self._before.rooms else None
+            room = room or Room.around(cache, self._before.read(cache.input), capacity, self._runner.setup.device)
             room.buffer.owner = owner
             rooms[cache.input] = room
         return Rooms(rooms, is_taken=True)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from mindrt.backend import Dim, DType, LoopNest, ValueType, View, dims, dtypes, loops
+from mindrt.backend import Dim, LoopNest, ValueType, View, dims, dtypes, loops
 from mindrt_torch_cuda.triton_kernels.source import (
     Method,
     Stage,
@@ -39,19 +39,24 @@ _HOPPER = 90
 
 
 class Block(NamedTuple):
+    """The queries and the keys that a program takes at once."""
+
     rows: int
     columns: int
-    warps: int
 
 
-def choose_block(dtype: DType, head_size: int, target: Target) -> Block | None:
-    """The largest that was seen to compile without spilling registers. None where Torch's fused attention is better."""
-    if dtype == dtypes.FLOAT32:
-        # Without tensor cores, each thread holds whole rows of both factors.
-        return Block(_SMALLEST_BLOCK, 32, _WARPS) if head_size <= 64 else None
-    if target.capability < _AMPERE:
-        return None  # Triton has dropped the tensor cores of Turing and Volta
-    return Block(64, 64 if head_size <= 64 else 32, _WARPS) if head_size <= 128 else None
+def choose_block(anchor: loops.Anchor, head_size: int, target: Target) -> Block | None:
+    """The largest that Triton 3.6 compiles without spilling registers. None where Torch's fused attention is better."""
+    if anchor.operands[0].dtype == dtypes.FLOAT32:
+        # Without tensor cores, each thread works through whole rows of both factors.
+        return Block(_SMALLEST_BLOCK, 32) if head_size <= 64 else None
+    if target.capability < _AMPERE or head_size > 128:
+        return None  # Triton uses no tensor cores before Ampere, and the sums of a larger head fill the registers
+    if any(sum(size != 1 for size in mask.view.shape[-2:]) == 2 for mask in anchor.operands[3:]):
+        # A mask with an element for each query and key takes an address for each.
+        return Block(64, 32 if head_size <= 64 else _SMALLEST_BLOCK)
+    # Hopper's tensor cores read both factors from shared memory, and Ampere's from registers.
+    return Block(64, 64 if head_size <= 64 or target.capability == _HOPPER else 32)
 
 
 def print_attention(write: Writer, nest: LoopNest, anchor: loops.Anchor, target: Target) -> Iterator[Method]:
@@ -62,7 +67,7 @@ def print_attention(write: Writer, nest: LoopNest, anchor: loops.Anchor, target:
     has_few = 0 if queries == keys else dims.less_equal(queries, _FEW_QUERIES)
     if has_few != 0:
         yield printer.split(has_few)
-    if has_few != 1 and (block := choose_block(anchor.operands[0].dtype, printer.widest, target)):
+    if has_few != 1 and (block := choose_block(anchor, printer.widest, target)):
         yield printer.blocks(block)
 
 
@@ -86,7 +91,7 @@ class _AttentionPrinter:
         self.widest = max(self._depth, self._width)
 
     def blocks(self, block: Block) -> Method:
-        write, (rows, columns, warps) = self._write, block
+        write, (rows, columns) = self._write, block
         extents = {"block": dims.ceil_divide(self.queries, rows)}
         with self._program(extents, rows) as programs:
             self._start_sums(rows)
@@ -100,7 +105,7 @@ class _AttentionPrinter:
                 narrowed = f"weights.to({triton_dtype(self._value.dtype)})"
                 write.line(f'result = tl.dot({narrowed}, value, result * fade[:, None], input_precision="ieee")')
             self._store()
-        return Method((write.finish(programs, warps),))
+        return Method((write.finish(programs, _WARPS),))
 
     def split(self, when: Dim) -> Method:
         columns = _KEY_ELEMENTS // self.widest

@@ -37,7 +37,7 @@ class _Language:
 
     def __getattr__(self, name: str) -> object:
         found = getattr(language, name)
-        return found.fn if name in ("sum", "max", "min") else found
+        return found.fn if name in ("sum", "max", "min", "cumsum") else found
 
 
 _LIBRARY = {

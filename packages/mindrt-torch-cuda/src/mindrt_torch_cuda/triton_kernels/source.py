@@ -8,6 +8,7 @@ import numpy as np
 
 from mindrt.backend import Dim, DType, ValueType, dtypes
 from mindrt_torch_cuda.faults import Guard
+from mindrt_torch_cuda.tensors import ALIGNMENT
 
 KERNEL_NAME = "mindrt_kernel"
 _POWERS = (16, 8, 4, 2)
@@ -69,10 +70,15 @@ class Method:
 class Writer:
     """Collects the lines of a node's kernels, one kernel after another. They share a table of sizes, and guards."""
 
-    def __init__(self, inputs: Sequence[DType], outputs: Sequence[DType]) -> None:
-        self.table: list[Dim] = []
+    def __init__(self, inputs: Sequence[DType], outputs: Sequence[DType], rooms: Sequence[int] = ()) -> None:
+        """Without `outputs`, the kernels write to their first input. Shifts count steps of the alignment."""
+        self.table: list[Dim] = [0] * len(rooms)
+        self._shifts = [
+            f"tensor{index} += tl.load(table + {place}) * {ALIGNMENT // inputs[index].itemsize}"
+            for place, index in enumerate(rooms)
+        ]
         self.guards: dict[Hashable, Guard] = {}
-        self._inputs = len(inputs)
+        self._first_output = len(inputs) if outputs else 0
         self._tensors = (*inputs, *outputs)
         self._places: dict[Dim, int] = {}
         self._reads: dict[str, None] = {}
@@ -113,7 +119,7 @@ class Writer:
         return list(self.guards).index(key)
 
     def output(self, index: int) -> str:
-        return f"tensor{self._inputs + index}"
+        return f"tensor{self._first_output + index}"
 
     def scratch(self, index: int) -> str:
         return f"tensor{len(self._tensors) + index}"
@@ -127,7 +133,7 @@ class Writer:
 
     def finish(self, programs: Dim, warps: int, scratch: Sequence[ValueType] = ()) -> Stage:
         """The kernel so far. The next line begins another."""
-        text = "".join(f"    {line}\n" for line in (*self._reads, *self._lines))
+        text = "".join(f"    {line}\n" for line in (*self._shifts, *self._reads, *self._lines))
         self._reads.clear()
         self._lines.clear()
         return Stage(Source(text, (*self._tensors, *(type.dtype for type in scratch)), warps), programs)
