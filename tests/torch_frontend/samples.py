@@ -64,7 +64,7 @@ def on_mindrt(function, options, dynamic=False, targets=None):
     def compile_part(graph, inputs):
         if targets is not None:
             targets.update(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
-        return dynamo._Graph("sample", graph, options, Weights(), watches_parameters=False)
+        return dynamo._Graph("sample", graph, options, Weights())
 
     return aot_function(function, compile_part, decompositions=decompositions.for_compiling(), dynamic=dynamic)
 

@@ -128,7 +128,7 @@ class _Graph:
     """
 
     def __init__(
-        self, role: str, module: fx.GraphModule, options: Options, frozen: Weights, *, watches_parameters: bool
+        self, role: str, module: fx.GraphModule, options: Options, frozen: Weights, *, watches_parameters: bool = False
     ) -> None:
         self._watches_parameters = watches_parameters
         """Whether one that is written to is frozen anew."""
