@@ -76,12 +76,15 @@ class Maker:
         return self._attend(x, self._hiding_mask(), causal=self.random.random() < 0.2)
 
     def causal_attention(self, x):
-        """By hand, which leaves a band."""
+        """By hand, or in a sliding window."""
         keys = op.iota(size=self.length)
         queries = op.expand_dims(keys, 1)
         visible = op.logical_and(op.less_equal(keys, queries), self.real(1, 2))
-        if self.random.random() < 0.5:
-            visible = op.logical_and(visible, op.less(op.subtract(queries, 3), keys))
+        visible = self.pick(
+            lambda: visible,
+            lambda: op.logical_and(visible, op.less(op.subtract(queries, 3), keys)),
+            lambda: op.logical_and(op.less(op.absolute(op.subtract(queries, keys)), 2), self.real(1, 2)),
+        )()
         return self._attend(x, op.where(visible, constant(0, FLOAT), self.pick(LOWEST, -np.inf)))
 
     def attention_between_real_tokens(self, x):
@@ -94,10 +97,14 @@ class Maker:
         table = op.take(self.weight(2), op.cast(op.less(bias, 0), dtypes.INT64), axis=0)
         return self.pick(
             lambda: self.real(1, 2),
+            lambda: op.less(op.iota(size=self.length), self._counts(self.real())),
             lambda: op.multiply(op.subtract(1, self.floats(1, 2)), self.pick(-1e9, -1e30)),
             lambda: op.where(self.real(1, 2), constant(0, FLOAT), self.pick(LOWEST, -np.inf)),
             lambda: op.add(op.where(self.real(1, 2), constant(0, FLOAT), LOWEST), table),
         )()
+
+    def _counts(self, tokens):
+        return op.expand_dims(op.reduce_sum(op.cast(tokens, dtypes.INT64), axes=(1,)), 1, 2)
 
     def _heads(self, x, heads=HEADS):
         rows = op.matmul(x, self.weight(WIDTH, heads * WIDTH // HEADS))
@@ -152,6 +159,9 @@ class Maker:
             lambda: op.multiply(op.subtract(1, self.floats(1, 2)), -3),
             lambda: op.logical_not(self.real(1, 2)),
             lambda: self.real(1, 3),
+            lambda: op.less(op.arange(-1, self.length), self._counts(self.real())),
+            lambda: op.less(op.iota(size=self.length), op.flip(self._counts(self.real()), 0)),
+            lambda: op.less(op.iota(size=self.length), self._counts(op.logical_not(self.real()))),
             lambda: op.flip(self.real(1, 2), self.pick(0, 3)),
             lambda: op.logical_or(self.real(1, 2), op.equal(op.iota(size=self.length), 0)),
             lambda: op.where(
@@ -161,10 +171,11 @@ class Maker:
         return self._attend(x, mask)
 
     def past_attention(self, x):
-        """The first token sees no real key, and so gives equal weights to all."""
+        """A token that sees no real key, not even its own, gives equal weights to all."""
         keys = op.iota(size=self.length)
-        visible = op.logical_and(op.less(keys, op.expand_dims(keys, 1)), self.real(1, 2))
-        return self._attend(x, op.where(visible, constant(0, FLOAT), LOWEST))
+        distance = op.subtract(op.expand_dims(keys, 1), keys)
+        others = self.pick(lambda: op.less(0, distance), lambda: op.equal(op.absolute(distance), 1))()
+        return self._attend(x, op.where(op.logical_and(others, self.real(1, 2)), constant(0, FLOAT), LOWEST))
 
     # Results without positions.
 
@@ -239,8 +250,6 @@ def random_example(seed, *, has_positions):
         outputs = [*[x] * has_positions, *(head(maker, x) for head in heads)]
     used = {*steps, *heads}
     is_sure = used.isdisjoint((*MIXING, Maker.unmasked))
-    # At a fixed length, a sliding window is a constant that nothing recognises.
-    is_sure &= shape[1] != WIDTH or Maker.causal_attention not in used
     if not has_positions:
         # Nothing else shows that the mask is one, or that the first token is real, or lets an index go unchecked.
         is_sure &= not used.isdisjoint((Maker.attention, Maker.causal_attention, *POOLING[1:]))

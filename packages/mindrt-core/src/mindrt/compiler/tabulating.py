@@ -110,6 +110,10 @@ class Tabulator:
     def _body(self, node: Node, name: str) -> Program:
         return self._compiler.program_of_body(node.attribute(name, Graph))
 
+    def _find_tokens(self, node: Node) -> Action:
+        keeps_empty, only_ends = (node.attribute(name, bool) for name in ("keeps_empty", "only_ends"))
+        return rows.FindTokens(node.integers("read"), keeps_empty, only_ends)
+
     def _call_python(self, node: Node) -> Action:
         function = cast("Callable[..., Any]", node.attributes["function"])
         return rows.CallPython(self._keep(function), bool(node.attributes["on_device"]))
@@ -125,7 +129,7 @@ class Tabulator:
 _ACTIONS: Mapping[Operator, Callable[[Tabulator, Node], Action]] = {
     op.any_type: Tabulator._specialise,
     op.branch: Tabulator._branch,
-    op.find_tokens: lambda _, node: rows.FindTokens(node.integers("read"), node.attribute("keeps_empty", bool)),
+    op.find_tokens: Tabulator._find_tokens,
     op.python_call: Tabulator._call_python,
     op.read_shape: lambda _, node: rows.ReadShape(),
     op.read_sizes: lambda _, node: rows.ReadSizes(),

@@ -15,11 +15,14 @@ _SWAP_FIRST_AXES = (1, 0, 2, 3)
 
 
 @operator(Fusion.STRUCTURAL, reads_values=True)
-def find_tokens(mask: Value, *numbers: Value, read: tuple[int, ...], keeps_empty: bool) -> Sequence[ValueType]:
+def find_tokens(
+    mask: Value, *numbers: Value, read: tuple[int, ...], keeps_empty: bool, only_ends: bool
+) -> Sequence[ValueType]:
     """The tokens to compute, under a `mask` of shape [sentences, length]. Only the compiler adds it.
 
     They are those where it is 1. A sentence is kept whole if its mask has anything but 0 and 1, is 0 at one of the
-    positions `read`, or under `keeps_empty` has no 1; and if any of its `numbers` is not finite.
+    positions `read`, under `keeps_empty` has no 1, or under `only_ends` has a 1 after a 0; and if any of its `numbers`
+    is not finite.
 
     The int64 results are each token's position in the flattened mask; for each element of the mask the number of its
     token, or -1; and each sentence's first token, with the count of all after the last.

@@ -55,6 +55,7 @@ class FindTokens(NamedTuple):
 
     read: tuple[int, ...]
     keeps_empty: bool
+    only_ends: bool
 
 
 class Specialise(NamedTuple):

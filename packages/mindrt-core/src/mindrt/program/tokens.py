@@ -25,6 +25,8 @@ def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
     whole = (kept != (mask != 0)).any(axis=1)
     if rule.keeps_empty:
         whole |= ~kept.any(axis=1)
+    if rule.only_ends:
+        whole |= (kept[:, 1:] > kept[:, :-1]).any(axis=1)
     for position in rule.read:
         whole |= ~kept[:, position]
     for array in numbers:

@@ -37,7 +37,7 @@ class Needs:
     def __init__(self, graph: Graph, places: Places, context: PassContext, *, is_asked: bool) -> None:
         """`is_asked` says that the outputs are not wanted at the padding."""
         self._places = places
-        self._ranges = Ranges(places, context.folder)
+        self.ranges = Ranges(places, context.folder)
         self.is_asked = is_asked
         self.obstacles: dict[Value, Obstacle] = {
             it: _OUTPUT for it in graph.outputs if not (is_asked and places.get(it))
@@ -88,7 +88,7 @@ class Needs:
             return
         sources = self._places.follow(node, place) or []
         for index in (0,) if node.operator is op.where else (0, 1):
-            known = self._ranges.of_input(node, index, ((place, 0),))
+            known = self.ranges.of_input(node, index, Facts.padded(place))
             if known and node.operator is op.where and known.point is not None:
                 yield (other := 2 if known.point else 1), sources[other].place
             elif known == Range(0, 0):
@@ -103,9 +103,9 @@ class Needs:
             return
         batches = {None if it.batch is None else it.batch - x.rank for it, x in ((first, left), (second, right))}
         if len(batches) == 1:
-            if self._ranges.of(left, ((first, 0),)) == Range(0, 0):
+            if self.ranges.of(left, Facts.padded(first)) == Range(0, 0):
                 yield 1, second
-            elif self._ranges.of(right, ((second, 0),)) == Range(0, 0):
+            elif self.ranges.of(right, Facts.padded(second)) == Range(0, 0):
                 yield 0, first
 
     def _position_read(self, cut: Node) -> int | None:
@@ -138,16 +138,17 @@ class Needs:
         ):
             return "sees keys by their distance from other positions"
 
-        def lowering(mask: Value, number: int) -> Range | None:
-            facts = [(places.at(0, 3), number), *[(tokens, 1)] * packs_queries]
-            return _as_bias(self._ranges.of(mask, _aligned(facts, mask)), mask)
+        def lowering(mask: Value, number: int, *, of_own_key: bool = False) -> Range | None:
+            numbers = _aligned([(places.at(0, 3), number), *[(tokens, 1)] * packs_queries], mask)
+            diagonal = (mask.rank - 2, mask.rank - 1) if of_own_key and mask.rank >= 2 else None
+            return _as_bias(self.ranges.of(mask, Facts(numbers, diagonal)), mask)
 
         hidden = hull([lowering(mask, 0) for mask in masks[:2]]) if masks else None
         if hidden and hidden.high == -math.inf:
             return ""
         # A finite mask hides keys only from a query that sees a better one: any real key, or else its own.
-        sees_itself = packs_queries and len(masks) == 4 and _holds_own_key(*masks[2:])
-        visible = hull([lowering(mask, 1) for mask in masks[: 1 if sees_itself else 2]]) if hidden else None
+        seen = masks[: 1 if packs_queries and len(masks) == 4 and _holds_own_key(*masks[2:]) else 2]
+        visible = hull([lowering(mask, 1, of_own_key=packs_queries) for mask in seen]) if hidden else None
         gap = visible.low - hidden.high if hidden and visible else 0
         if gap >= (_USUAL_GAP if self.is_asked else _SURE_GAP):
             return ""
@@ -160,7 +161,7 @@ def _can_gather(node: Node, sources: list[Source]) -> bool:
     return all(value.dtype in dtypes.ALL for value in node.inputs) and (broadcasts(node) or not is_partial)
 
 
-def _aligned(facts: list[tuple[Place, int]], mask: Value) -> Facts:
+def _aligned(facts: list[tuple[Place, int]], mask: Value) -> tuple[tuple[Place, int], ...]:
     """Facts about the scores, as those about a mask that may have fewer axes, or be the same along some."""
     missing = 4 - mask.rank
     moved = [(Place(it.batch, it.length - missing), number) for it, number in facts if it.batch is None or not missing]

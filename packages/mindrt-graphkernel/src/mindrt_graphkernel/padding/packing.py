@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Set
 from dataclasses import replace
+from itertools import islice
 
 from mindrt.backend import Builder, Fusion, Graph, InputError, Node, Origin, PassContext, Value, at, dtypes
 from mindrt.backend import operators as op
@@ -15,6 +16,8 @@ from mindrt_graphkernel.padding.tokens import Tokens, zero_unless
 
 _MOST_OBSTACLES = 3
 """That `explain()` names."""
+_MOST_MASKS = 4
+"""Of a graph's inputs that are tried, since each takes a pass over it."""
 _MOST_STEPS = 64
 """From a mask to where it is used."""
 
@@ -31,11 +34,13 @@ def skip_padding(graph: Graph, context: PassContext) -> Graph:
     # An input that is a mask of one position would hide nothing, or all.
     masks = (it for it in graph.inputs if _could_be_mask(it) and it.shape[1] != 1 and _masks_rows(graph, it))
     notes: tuple[str, ...] = ()
-    for mask in masks if can_pack else ():
+    for mask in islice(masks, _MOST_MASKS * can_pack):
         result = _skip(graph, Places(graph, mask), context, is_asked=False)
         if result.nodes is not graph.nodes:
             return result
-        notes = notes or result.padding
+        # Floats that scale rows are seldom a mask.
+        if not notes and mask.dtype not in dtypes.FLOATS:
+            notes = result.padding
     return replace(graph, padding=notes) if notes else graph
 
 
@@ -110,9 +115,16 @@ def _notes(graph: Graph, places: Places, needs: Needs, chosen: Set[Node]) -> Ite
     obstacles = list(counts.items())
     for (node, reason), count in obstacles[:_MOST_OBSTACLES]:
         advice = "" if node or is_asked else f". skip_padding={name!r} would leave it out"
-        yield f"computed in {_products(count)}, since {node.place if node else 'an output'} {reason}{advice}"
+        yield f"computed in {_products(count)}, since {_name_of(node)} {reason}{advice}"
     if others := obstacles[_MOST_OBSTACLES:]:
         yield f"computed in {_products(sum(count for _, count in others))}, because of {len(others)} other nodes"
+
+
+def _name_of(node: Node | None) -> str:
+    """A recognised pattern goes by its last node."""
+    if node is None:
+        return "an output"
+    return str(node.origins[-1]) if node.origins else node.operator.name
 
 
 def _products(count: int) -> str:
@@ -148,8 +160,14 @@ class _Packer:
         # A NaN that is fed in the padding spreads through a weight of zero, and must still do so.
         fed = (it for it in self._graph.inputs if it is not mask and places.get(it) == places.of_mask)
         numbers = [] if needs.is_asked else [it for it in fed if it.dtype in dtypes.FLOATS]
-        with at(Origin("the padding of input", mask.name)):
-            return Tokens(mask, numbers, sorted(read), keeps_empty=has_other_queries)
+        with at(Origin(f"input {mask.name!r}")):
+            return Tokens(
+                mask,
+                numbers,
+                read=tuple(sorted(read)),
+                keeps_empty=has_other_queries,
+                only_ends=needs.ranges.counts_tokens,
+            )
 
     def _add(self, node: Node) -> None:
         if node in self._chosen and node in self._needs.attentions:

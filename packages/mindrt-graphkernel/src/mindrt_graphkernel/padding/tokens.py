@@ -14,9 +14,10 @@ from mindrt_graphkernel.padding.regions import stretched
 
 
 class Tokens:
-    def __init__(self, mask: Value, numbers: Sequence[Value], read: Sequence[int], *, keeps_empty: bool) -> None:
+    def __init__(self, mask: Value, numbers: Sequence[Value], **rule: object) -> None:
+        """The arguments are those of `find_tokens`."""
         self._batch, self._length = mask.shape
-        found = op.find_tokens.many(mask, *numbers, read=tuple(read), keeps_empty=keeps_empty)
+        found = op.find_tokens.many(mask, *numbers, **rule)
         self._positions, self.slots, self.starts = found
         self.count = self._positions.shape[0]
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from mindrt.frontends.onnx.containers import for_caller, from_caller
 from mindrt.frontends.onnx.importer import Importer, Scope
 from mindrt.frontends.onnx.library import Library
+from mindrt.frontends.onnx.padded_sizes import GivenSizes, like_the_mask
 from mindrt.frontends.onnx.survey import survey
 from mindrt.frontends.onnx.syntax import OnnxGraph, OnnxModel
 from mindrt.hooks.records import ImportContext
@@ -15,6 +16,13 @@ from mindrt.ir.signature import ContainerType, Signature, TensorType, is_optiona
 
 
 def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signature]:
+    graph, signature = _build(model, context, {})
+    # Padding can only be followed through sizes that are known to be the mask's.
+    sizes = like_the_mask(graph, context.options.skip_padding)
+    return _build(model, context, sizes) if sizes else (graph, signature)
+
+
+def _build(model: OnnxModel, context: ImportContext, sizes: GivenSizes) -> tuple[Graph, Signature]:
     library, graph = Library(model.functions, context.operators), model.graph
     has_containers = survey(model, library) or any(isinstance(type, ContainerType) for type in graph.declared_inputs)
     boxes_sequences = any(map(_has_sequence, (*graph.declared_inputs, *graph.declared_outputs)))
@@ -27,7 +35,7 @@ def build_graph(model: OnnxModel, context: ImportContext) -> tuple[Graph, Signat
     with Builder(context.folder) as builder:
         given, outputs = {}, {}
         for name, type in inputs.items():
-            value = builder.input(_input_type(name, type, symbols), name)
+            value = builder.input(_input_type(name, type, symbols, sizes), name)
             with at(Origin(f"input {name!r}")):
                 given[name] = from_caller(value, type)
         for name, result in zip(graph.outputs, importer.run(graph, given, Scope(model.opsets)), strict=True):
@@ -53,14 +61,16 @@ def _has_sequence(type: TensorType) -> bool:
     return isinstance(type, ContainerType) and (type.kind == "sequence" or _has_sequence(type.content))
 
 
-def _input_type(name: str, declared: TensorType, symbols: dict[str, Symbol]) -> ValueType | None:
+def _input_type(name: str, declared: TensorType, symbols: dict[str, Symbol], sizes: GivenSizes) -> ValueType | None:
     if isinstance(declared, ContainerType):
         return ValueType(dtypes.BOX, ())
     if declared.dtype is None or declared.shape is None:
         return None
     shape: list[Dim] = []
     for axis, size in enumerate(declared.shape):
-        if isinstance(size, str):
+        if (name, axis) in sizes:
+            shape.append(sizes[name, axis])
+        elif isinstance(size, str):
             shape.append(symbols.setdefault(size, Symbol(size, f"input {name!r}")))
         else:
             shape.append(Symbol(f"{name}.shape[{axis}]", f"input {name!r}") if size is None else size)

@@ -43,7 +43,9 @@ def _mask_padding(plan: Attention, mask: Value | None, penalty: float) -> None:
         return
     batch, _, queries, _ = plan.query.shape
     keys = plan.key.shape[2]
-    if mask.rank == 1:
+    if mask.shape == (batch,):
+        visible = op.less(plan.key_positions, for_each_sequence(mask, batch))
+    elif mask.rank == 1:
         has_starts = dims.equal(mask.shape[0], 2 * batch)
         has_ends_only = dims.either(dims.equal(mask.shape[0], batch), dims.equal(mask.shape[0], 3 * batch + 2))
         facts = (
