@@ -71,7 +71,9 @@ def contest(builds: Mapping[str, Callable[[], Player]], quick: bool) -> dict[str
         return {name: turns[1:] for name, turns in take_turns(players, 3 if quick else 8).items()}
 
 
-def add_row(table: Table, names: tuple[str, str], turns: Mapping[str, list[Turn]], target: float, bound: float) -> None:
+def add_row(
+    table: Table, names: tuple[str, str], turns: Mapping[str, list[Turn]], target: float | None, bound: float
+) -> None:
     """`names` are the workload's and the baseline's. `bound` is what the error may be."""
     ours, theirs = (turns[name] for name in names)
     own, baseline = latency.milliseconds(ours), latency.milliseconds(theirs)
@@ -86,7 +88,8 @@ def measure(settings: Settings) -> Iterator[Table]:
     table = Table(
         "With `skip_padding`",
         ["Workload", "mindrt (ms)", "Baseline", "Baseline (ms)", "Ratio", "Target", "Error"],
-        note=f"All are MiniLM. fastembed is timed from text to vectors, on paragraphs in batches of {BATCH}.",
+        note=f"All are MiniLM. fastembed is timed from text to vectors, on paragraphs in batches of {BATCH}. "
+        "It sorts them by length, which leaves little padding.",
     )
     for name in settings.chosen(NAMES):
         print(f"timing {name}", file=sys.stderr)
@@ -94,7 +97,7 @@ def measure(settings: Settings) -> Iterator[Table]:
             options = {name: {"skip_padding": MASK}, f"{name}-bytes": {"skip_padding": MASK, "precision": "int8"}}
             builds = {it: partial(embedder, threads, options.get(it)) for it in (*options, "onnxruntime")}
             turns = contest(builds, settings.quick)
-            add_row(table, (name, "onnxruntime"), turns, 3.0, 1e-4)
+            add_row(table, (name, "onnxruntime"), turns, None, 1e-4)
             add_row(table, (f"{name}-bytes", "onnxruntime"), turns, 3.0, 0.02)
         elif name == "ragged-bytes":
             peers = {f"{peer}, float32": partial(ragged, peer, threads) for peer in settings.peers}

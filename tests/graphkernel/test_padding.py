@@ -155,6 +155,13 @@ def test_a_nan_that_is_fed_in_the_padding_spreads_as_before():
     assert np.isnan(model.run(feeds)["output_0"]).any(axis=(1, 2)).tolist() == [False, True, False]
 
 
+def test_a_huge_number_in_the_padding_outweighs_a_finite_mask_as_before():
+    graph, feeds = graph_of(*CLASSIFIER), ragged(2, 3)
+    feeds["x"][1, 4:] = [[1e12], [-1e12]]
+    assert abs(plainly(graph).run(feeds)["output_0"][1]).max() > 1e6
+    assert_as_plain(plainly(rewritten(graph)), plainly(graph), feeds)
+
+
 def test_a_bad_index_in_the_padding_fails_unless_results_are_not_wanted_there():
     graph = graph_of(*CLASSIFIER, ids=True)
     feeds = {"x": np.array([[1, 2, 99]]), "mask": np.array([[1, 1, 0]])}

@@ -7,6 +7,9 @@ import numpy as np
 from mindrt.ir import Array
 from mindrt.program.rows import FindTokens
 
+_LARGE = 1e4
+"""The product of two such numbers, as a score of attention, could outweigh a finite mask."""
+
 
 class Tokens(NamedTuple):
     """The results of the operator `find_tokens`."""
@@ -30,7 +33,7 @@ def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
     for position in rule.read:
         whole |= ~kept[:, position]
     for array in numbers:
-        whole |= ~np.isfinite(array).reshape(sentences, -1).all(axis=1)
+        whole |= ~(np.abs(array) < _LARGE).reshape(sentences, -1).all(axis=1)
     kept[whole] = True
     # The slot of a token that is left out is -1, and there must be a last token for that to name.
     if not kept.any():

@@ -20,6 +20,7 @@ _MOST_MASKS = 4
 """Of a graph's inputs that are tried, since each takes a pass over it."""
 _MOST_STEPS = 64
 """From a mask to where it is used."""
+_ON_THE_WAY = (Fusion.VIEW, Fusion.ELEMENTWISE, Fusion.REDUCTION)
 
 
 def skip_padding(graph: Graph, context: PassContext) -> Graph:
@@ -69,7 +70,7 @@ def _masks_rows(graph: Graph, source: Value) -> bool:
             weighs = node.operator in (op.multiply, op.where, op.matmul) and value.rank > 2
             if weighs and any(it.producer and it not in reached for it in node.inputs):
                 return True
-            if node.operator.fusion in (Fusion.VIEW, Fusion.ELEMENTWISE) and len(reached) < _MOST_STEPS:
+            if node.operator.fusion in _ON_THE_WAY and len(reached) < _MOST_STEPS:
                 reached += [] if node.output in reached else [node.output]
     return False
 
@@ -157,7 +158,7 @@ class _Packer:
         places, needs, mask = self._places, self._needs, self._places.mask
         read = {position for node, position in needs.reads.items() if node.inputs[0].producer in self._chosen}
         has_other_queries = any(node in self._chosen and not packs for node, packs in needs.attentions.items())
-        # A NaN that is fed in the padding spreads through a weight of zero, and must still do so.
+        # A NaN or a huge number that is fed in the padding gets past the mask, and must still do so.
         fed = (it for it in self._graph.inputs if it is not mask and places.get(it) == places.of_mask)
         numbers = [] if needs.is_asked else [it for it in fed if it.dtype in dtypes.FLOATS]
         with at(Origin(f"input {mask.name!r}")):

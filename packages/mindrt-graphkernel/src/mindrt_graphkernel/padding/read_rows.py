@@ -14,7 +14,7 @@ from mindrt_graphkernel.padding.regions import resized, stretched, worthwhile
 class _Row(NamedTuple):
     axis: int
     start: Dim
-    count: Dim
+    size: Dim
     """1, or 0 where the axis turns out to be too short."""
 
 
@@ -40,7 +40,7 @@ def compute_read_rows(graph: Graph, callback: Callback) -> Graph:
             rows = [
                 new if axis is None else operand(it, new, row._replace(axis=axis), size) for it, new, axis in inputs
             ]
-            narrowed[old.output] = resized(old, rows, {row.axis: row.count})
+            narrowed[old.output] = resized(old, rows, {row.axis: row.size})
         elif old in reads and old.inputs[0] in narrowed:
             starts = op.with_size(old.dims("starts"), reads[old].axis, 0)
             return op.strided_slice(narrowed[old.inputs[0]], **{**old.attributes, "starts": starts})

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from mindrt import operators as op
-from mindrt.ir import Check, Dim, Fusion, Graph, Sizes, Symbol, Value
+from mindrt.ir import Check, Dim, Fusion, Graph, Sizes, Symbol, Value, dims
 
 GivenSizes: TypeAlias = Mapping[tuple[str, int], Dim]
 """By an input's name and axis."""
 
+_ANY_SIZE = 7
+"""At which sizes are tried. It is not 1, which broadcasts."""
 _MOST_STEPS = 32
-"""From a mask to the gather that reads it."""
+"""From a mask to where it is fitted to the tokens."""
 
 
 def like_the_mask(graph: Graph, name: str | None) -> GivenSizes:
@@ -18,32 +20,37 @@ def like_the_mask(graph: Graph, name: str | None) -> GivenSizes:
     mask = next((it for it in graph.inputs if it.name == name and it.known_type and it.rank == 2), None)
     if mask is None:
         return {}
-    found = {}
+    found: dict[tuple[str, int], Dim] = {}
+    differs = False
     for axis, own in enumerate(mask.shape):
         sizes = {it.name: it.shape[axis] for it in graph.inputs if it.known_type and it.rank > axis}
-        alike = list(dict.fromkeys([own, *(shape[axis] for shape in _gathered_shapes(graph, mask))]))
+        alike = list(dict.fromkeys([own, *(it for fitted in _fitted_sizes(graph, mask) for it in fitted[axis])]))
         for size in alike:
             for group in (_held_alike(check) for check in graph.checks if size in check.symbols):
                 alike += group.intersection(sizes.values()).difference(alike) if size in group else ()
-        found |= {(other, axis): own for other, size in sizes.items() if size in alike and len(alike) > 1}
-    return found
+        found |= {(other, axis): own for other, size in sizes.items() if size in alike}
+        differs |= any(size in alike[1:] for size in sizes.values())
+    return found if differs else {}
 
 
 def _held_alike(check: Check) -> set[Dim]:
     """The sizes that must not differ from the check's others. A length and the same with a past are not among them."""
-    alike = dict.fromkeys(check.symbols, 7)
+    alike = dict.fromkeys(check.symbols, _ANY_SIZE)
     if not Sizes(alike)[check.condition]:
         return set()
-    return {symbol for symbol in alike if not Sizes({**alike, symbol: 5})[check.condition]}
+    return {symbol for symbol in alike if not Sizes({**alike, symbol: _ANY_SIZE - 2})[check.condition]}
 
 
-def _gathered_shapes(graph: Graph, mask: Value) -> Iterator[tuple[Dim, ...]]:
-    """Transformers reads `mask[sentences, positions]`, with as many of both as its tokens have."""
+def _fitted_sizes(graph: Graph, mask: Value) -> Iterator[list[frozenset[Symbol]]]:
+    """Transformers gathers as much of its mask as there are tokens, and ONNX's Attention pads one to its keys."""
     reached = [mask]
     for value in reached:
         for node in graph.consumers.get(value, ()):
-            if node.operator is op.take and node.inputs[0] is value:
-                sizes = tuple(size for size in node.output.shape if size != 1)
-                yield from [sizes] if len(sizes) == 2 and all(isinstance(it, Symbol) for it in sizes) else []
-            elif node.operator.fusion in (Fusion.VIEW, Fusion.ELEMENTWISE) and len(reached) < _MOST_STEPS:
-                reached += [node.output] if node.output.type.size == mask.type.size else []
+            fits = node.operator in (op.take, op.pad) and node.inputs[0] is value
+            if not fits and node.operator.fusion not in (Fusion.VIEW, Fusion.ELEMENTWISE):
+                continue
+            sizes = tuple(size for size in node.output.shape if size != 1)
+            if fits and len(sizes) == 2 and all(dims.typical(size, _ANY_SIZE) == _ANY_SIZE for size in sizes):
+                yield [dims.symbols_of([size]) for size in sizes]
+            if len(sizes) <= 2 and len(reached) < _MOST_STEPS:
+                reached.append(node.output)
