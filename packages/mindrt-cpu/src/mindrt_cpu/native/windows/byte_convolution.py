@@ -110,7 +110,7 @@ class _Chunk:
         self.run_offsets = self._list_runs()
         self.by_pixel = bool(kernel.scales and kernel.scales.by_pixel)
         self.pixels = None
-        if len(kernel.outlet.epilogue.body.nest.extents) > 2:
+        if not kernel.outlet.counts_pixels:
             self.pixels = list_positions(k, self.extents, self.part.first_row, self.part.rows, _MOST_ROWS)
         self.tiles = ceil_divide(self.part.rows, tile_rows(k, self.width))
         self.low_height, self.high_tiles = divmod(self.part.rows, self.tiles)

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from mindrt.backend import Array, Dim, Shape, dims
+from mindrt.backend import Array, Dim, dims
 from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import CACHE_LINE, UINT8
 from mindrt_cpu.native.codegen.dots import left_bytes
@@ -131,19 +131,5 @@ def convolution(problem: Problem, scales: Scales | None = None) -> ByteConvoluti
     groups, filters, channels, *window = weights.shape
     by_run = np.moveaxis(weights, 2, -1).reshape(groups, filters, -1, channels * (window[-1] if joined else 1))
     packed = pack_filters(by_run, problem.site.target)
-    outlet = Outlet(_with_one_axis_of_pixels(problem).outlet().epilogue, ragged=filters % packed.width != 0)
+    outlet = Outlet(problem.with_one_axis_of_pixels().outlet().epilogue, ragged=filters % packed.width != 0)
     return ByteConvolution(problem.image(), Passed(groups), Passed(filters), packed, joined, outlet, scales)
-
-
-def _with_one_axis_of_pixels(problem: Problem) -> Problem:
-    """Where the epilogue's strides allow it. That saves it the arithmetic on each pixel's position."""
-    nest, grid = problem.body.nest, (problem.source.batch, *problem.counts)
-    pixels = (dims.product(grid),)
-    merged = {it.strides: Strided(grid, it.strides[:-1]).reshape(pixels) for it in nest.accesses()}
-    if not all(merged.values()):
-        return problem
-
-    def strides(old: Shape) -> Shape:
-        return (*cast("Strided", merged[old]).strides, old[-1])
-
-    return replace(problem, body=replace(problem.body, nest=nest.with_axes((*pixels, nest.extents[-1]), strides)))

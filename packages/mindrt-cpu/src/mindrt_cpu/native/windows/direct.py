@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mindrt.backend import Dim
 from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, Pointer, Type, Value, ceil_divide, maximum, minimum, select
@@ -21,7 +22,7 @@ from mindrt_cpu.native.products.blocks import (
 from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
 from mindrt_cpu.native.products.tile import Rows, depths_per_step
 from mindrt_cpu.native.program import Held, KernelCode, View, unravel
-from mindrt_cpu.native.windows.geometry import Image, Outlet, Records, list_positions, product
+from mindrt_cpu.native.windows.geometry import Image, Numbers, Outlet, Records, list_positions, product
 from mindrt_cpu.native.windows.patches import copy_patches, depths_in_a_word, runs
 from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow
 
@@ -57,6 +58,8 @@ class DirectConvolution:
     """What the tile multiplies: float32, int16 or bfloat16."""
     patches: Patches
     shallow: bool
+    ends_early: bool
+    """Whether it is shallow, and the filters fill at most half of their last panel."""
     outlet: Outlet
 
     @property
@@ -90,19 +93,29 @@ class DirectConvolution:
 
         with k.blocks(chunk.first_row, chunk.first_row + chunk.rows, BLOCK_ROWS) as (first_row, rows):
             block = replace(chunk, first_row=first_row, rows=rows)
-            pixels = list_positions(k, [batch, *counts], first_row, rows, BLOCK_ROWS)
+            positions = partial(list_positions, k, [batch, *counts], first_row, rows, BLOCK_ROWS)
+            listed = None if self.patches is Patches.IN_PLACE else positions()
+            pixels = Numbers(first_row) if self.outlet.counts_pixels else listed or positions()
 
             def left(start: Value, length: Value) -> Rows:
-                if self.patches is Patches.IN_PLACE:
+                if listed is None:
                     return Rows(source.cast(FLOAT32) + start, spans[-1].step / paired).after(first_row)
                 depths = start * paired, minimum(length * paired, depth - start * paired)
                 joined = self.patches is Patches.JOINED
-                return copy_patches(k, image, source, pixels, depths, joined=joined, copied=self.factors)
+                return copy_patches(k, image, source, listed, depths, joined=joined, copied=self.factors)
 
             if segment is None:
                 whole = left(k.index(0), steps)
                 multiply_shallow(
-                    k, block, steps, whole, right, outlet=self.outlet, pixels=pixels, channel=group * filters
+                    k,
+                    block,
+                    steps,
+                    whole,
+                    right,
+                    outlet=self.outlet,
+                    pixels=pixels,
+                    channel=group * filters,
+                    ends_early=self.ends_early,
                 )
             else:
                 results = segment.results(_Results(k, self.outlet, pixels, first_row, group * filters))
@@ -171,7 +184,7 @@ class _Results:
 
     k: KernelCode
     outlet: Outlet
-    pixels: Records
+    pixels: Records | Numbers
     first_row: Value
     first_channel: Value
 

@@ -82,6 +82,11 @@ class Outlet:
         """Whether each of its loads and stores is one instruction, so that a kernel may hold many copies of it."""
         return all(access.strides[-1] in (0, 1) for access in self.epilogue.body.nest.accesses())
 
+    @property
+    def counts_pixels(self) -> bool:
+        """Whether the position of a pixel is its number among all, and not an index for each axis."""
+        return len(self.epilogue.body.nest.extents) == 2
+
     def prefetch(self, k: KernelCode, pixel: Sequence[Value], channel: Value) -> None:
         self.epilogue.prefetch(k, (*pixel, channel))
 
@@ -117,6 +122,16 @@ class Records:
 
     def __getitem__(self, row: Value) -> list[Value]:
         return [self.table[row * self._words + place] for place in range(self._words)]
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """Stands for the `Records` of consecutive positions in a grid of one axis."""
+
+    first: Value
+
+    def __getitem__(self, row: Value) -> list[Value]:
+        return [self.first + row]
 
 
 def list_positions(k: Code, extents: Sequence[Value], first: Value, count: Value, most: int) -> Records:

@@ -41,6 +41,7 @@ _SMALL_GROUP = 16
 """Channels, and filters."""
 _NARROW_STEM = 32
 """Filters on a few channels."""
+_LEAST_SUMMED_LANES = 8
 
 
 def _method(problem: Problem) -> list[Description]:
@@ -119,8 +120,8 @@ def _lanes(problem: Problem) -> Lanes | None:
     groups, filters, channels, *window = weights.shape
     if not 0 < groups * channels <= sliding.MOST_SHARED_CHANNELS:
         return None
-    if filters <= FEW_FILTERS and channels % vector == 0:
-        return Lanes(vector, channels, filters, summed=True)
+    if filters <= FEW_FILTERS and (lanes := math.gcd(channels, vector)) >= min(vector, _LEAST_SUMMED_LANES):
+        return Lanes(lanes, channels, filters, summed=True)
     if groups != 1:
         # A vector that spans groups gathers their inputs, which two vectors would do too slowly.
         widths = [it for it in widths if filters % it == 0 or (it % filters == 0 and (it == vector or channels == 1))]
@@ -204,11 +205,12 @@ def _winograd(problem: Problem) -> WinogradConvolution | None:
 def direct(problem: Problem, factors: Type) -> DirectConvolution:
     source = problem.source
     weights = problem.weights
-    outlet = problem.outlet()
+    outlet = problem.with_one_axis_of_pixels().outlet()
     assert weights is not None
     depth = source.channels * dims.product(problem.window)
     steps = dims.ceil_divide(depth, depths_in_a_word(factors))
     shallow = not source.zero and outlet.has_adjacent_channels and is_shallow(steps, source.batch, problem.counts)
+    width = problem.site.target.panel_width
     matrices: Held | View
     if isinstance(weights, View):
         matrices = passed_view(weights)
@@ -226,6 +228,7 @@ def direct(problem: Problem, factors: Type) -> DirectConvolution:
         factors=factors,
         patches=_patches(problem, factors),
         shallow=shallow,
+        ends_early=shallow and problem.filters % width in range(1, width // 2 + 1),
         outlet=outlet,
     )
 

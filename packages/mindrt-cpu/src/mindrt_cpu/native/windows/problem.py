@@ -15,6 +15,7 @@ from typing import cast
 import numpy as np
 
 from mindrt.backend import Array, Dim, Layout, Shape, dims, loops
+from mindrt.backend import View as Strided
 from mindrt.backend import operators as op
 from mindrt_cpu.native.loops.steps import Body, Epilogue
 from mindrt_cpu.native.program import Passed, View
@@ -49,6 +50,20 @@ class Problem:
         view = View(source.view.memory, Passed(source.view.offset), (*map(Passed, steps), _unless_one(channel_step)))
         axes = tuple(Axis(*map(Passed, vars(axis).values())) for axis in source.axes)
         return Image(view, Passed(source.batch), Passed(source.channels), axes, source.zero)
+
+    def with_one_axis_of_pixels(self) -> Problem:
+        """In the epilogue, where its strides allow that. It saves the arithmetic on each pixel's position."""
+        nest = self.body.nest
+        grid = (self.source.batch, *self.counts)
+        pixels = (dims.product(grid),)
+        merged = {it.strides: Strided(grid, it.strides[:-1]).reshape(pixels) for it in nest.accesses()}
+        if not all(merged.values()):
+            return self
+
+        def strides(old: Shape) -> Shape:
+            return (*cast("Strided", merged[old]).strides, old[-1])
+
+        return replace(self, body=replace(self.body, nest=nest.with_axes((*pixels, nest.extents[-1]), strides)))
 
     def outlet(self) -> Outlet:
         # Equal strides share an argument, and so the arithmetic on it.

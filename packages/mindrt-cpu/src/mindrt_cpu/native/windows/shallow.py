@@ -12,7 +12,7 @@ from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, Pointer, Value, ceil_
 from mindrt_cpu.native.products.blocks import Block, Panels
 from mindrt_cpu.native.products.tile import Rows, Tile
 from mindrt_cpu.native.program import KernelCode
-from mindrt_cpu.native.windows.geometry import Outlet, Records
+from mindrt_cpu.native.windows.geometry import Numbers, Outlet, Records
 
 DEEPEST = 256
 _MOST_WEIGHTS = 48_000
@@ -46,10 +46,14 @@ def multiply_shallow(
     right: Panels,
     *,
     outlet: Outlet,
-    pixels: Records,
+    pixels: Records | Numbers,
     channel: Value,
+    ends_early: bool,
 ) -> None:
-    """`pixels` has the position of each of the block's rows, and column 0 is that `channel`."""
+    """`pixels` has the position of each of the block's rows, and column 0 is that `channel`.
+
+    If it `ends_early`, the last panel is at most half full, and its other half is not multiplied.
+    """
     tile_rows = k.target.tile_rows
     width = k.target.panel_width
     with k.loop(0, block.rows, tile_rows) as first:
@@ -62,15 +66,20 @@ def multiply_shallow(
         with k.blocks(block.first_column, block.first_column + block.columns, width) as (column, count):
             for *line, across in places:
                 outlet.prefetch(k, [*line, across + _TILES_AHEAD * tile_rows], channel + column)
-            tile = _multiply(k, starts, right.panel(column, count, k.index(0), depth), depth)
+            panel = right.panel(column, count, k.index(0), depth)
             with k.when(count.equals(width), likely=True):
-                for pixel, sums in zip(places, tile.sums, strict=True):
+                for pixel, sums in zip(places, _multiply(k, starts, panel, depth).sums, strict=True):
                     # An activation is a long chain of steps. In one long vector, those of its parts overlap.
                     outlet.epilogue.finish(k, (*pixel, channel + column), joined(sums), None)
             with k.otherwise():
-                tile.store(stored := k.stack(FLOAT32, tile_rows * width))
+                lanes = width // 2 if ends_early else width
+                stored = k.stack(FLOAT32, tile_rows * lanes)
+                # LLVM drops the sums that are not stored.
+                for number, sums in enumerate(_multiply(k, starts, panel, depth).sums):
+                    (stored + number * lanes).store(joined(sums[: len(sums) * lanes // width]))
+                finish = outlet.epilogue.for_columns(k, channel + column, lanes, count)
                 with k.loop(0, minimum(block.rows - first, tile_rows)) as row:
-                    outlet.deliver(k, pixels[first + row], channel + column, stored + row * width, count)
+                    finish(pixels[first + row], (stored + row * lanes).load(lanes))
 
 
 def _multiply(k: KernelCode, rows: Sequence[Pointer], panel: Pointer, depth: Value) -> Tile:
