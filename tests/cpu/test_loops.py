@@ -188,3 +188,8 @@ def test_twin_reductions_read_along_their_rows(monkeypatch):
     monkeypatch.setattr(kernels, "describe_loops", lambda body: described.append(describe_loops(body)) or described[-1])
     check(lambda x: (op.reduce_min(x, axes=(1,)), op.reduce_max(x, axes=(1,))), "float32[n, 96]", examples=3)
     assert [it.lanes_reduced for it in described] == [True]
+
+
+@pytest.mark.parametrize("classes", [2051, pytest.param(18710, marks=pytest.mark.slow)])
+def test_softmax_over_many_classes(classes):
+    check(lambda x: op.softmax(x, axes=(1,)), f"float32[n, {classes}]", sizes={"n": (0, 1, 5)}, examples=3)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from mindrt.backend import LoopNest, dims, loops
 from mindrt.backend import operators as op
-from mindrt_cpu.native.codegen import FLOAT32, FLOAT64, Type, Value, ceil_divide, minimum, select
+from mindrt_cpu.native.codegen import CACHE_LINE, FLOAT32, FLOAT64, Type, Value, ceil_divide, minimum, select
 from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
 from mindrt_cpu.native.loops.steps import Point, element_of, needed_for
 from mindrt_cpu.native.loops.traversal import WIDEST_VECTOR, Visit, for_rows, for_vectors, vector_widths
@@ -24,6 +24,8 @@ Reductions: TypeAlias = dict[int, loops.Reduce]
 
 _LONGEST_FLOAT32_SUM = 1 << 14
 """Rows that may be longer are summed in float64, since the rounding errors of a running sum grow with its length."""
+_LEAST_FETCHED = 2048
+"""In shorter rows, the processor's own prefetcher is far enough ahead."""
 _WORTH_PARKING = 3
 """So many steps cost more than a store and a load."""
 _PIECE_ELEMENTS = 1 << 15
@@ -44,8 +46,10 @@ class ShortRows:
 
     def finish(self, row: Point) -> None:
         parking = _Parking(self.nest)
-        for reductions in _sweeps(self.nest):
-            for number, total in self._accumulate(row, reductions, parking, partial(self._sweep, row)).items():
+        sweeps = _sweeps(self.nest)
+        for reductions in sweeps:
+            sweep = self._sweep_and_fetch if len(sweeps) > 1 and reductions is sweeps[-1] else self._sweep
+            for number, total in self._accumulate(row, reductions, parking, partial(sweep, row)).items():
                 row.known[number] = total.to(self._result_type(reductions[number]))
         row.store(self.row_stores)
         self._store_elements(row, parking, partial(self._sweep, row))
@@ -59,6 +63,24 @@ class ShortRows:
                 for_vectors(row, self.axes[-1], 0, k.size(self.nest.extents[-1]), visit)
             else:
                 visit(row)
+
+    def _sweep_and_fetch(self, row: Point, visit: Visit) -> None:
+        """A second sweep finds its row in the cache, so memory is free to bring the next one meanwhile."""
+        is_worth_it = self.lanes_reduced and dims.typical(self.nest.extents[-1]) >= _LEAST_FETCHED
+        loads = [it for it in self.nest.steps if isinstance(it, loops.Load) and is_worth_it]
+        streams = [(row.body.inputs[it.input], it.access) for it in loads]
+        streams += [(row.body.outputs[it.output], it.access) for it in self.element_stores if is_worth_it]
+        axis = self.axes[0] - 1
+
+        def visit_and_fetch(point: Point) -> None:
+            below = point.at(axis, point.position[axis] + 1)
+            for memory, access in streams:
+                if access.strides[-1] == 1 and access.strides[axis] != 0 and not access.indirect:
+                    for offset in range(0, point.lanes, CACHE_LINE // memory.element.itemsize):
+                        (below.address(memory, access) + offset).prefetch(level=2)
+            visit(point)
+
+        self._sweep(row, visit_and_fetch if streams else visit)
 
     def _accumulate(
         self, row: Point, reductions: Reductions, parking: _Parking, sweep: Callable[[Visit], None]

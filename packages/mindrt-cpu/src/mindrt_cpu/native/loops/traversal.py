@@ -13,6 +13,8 @@ from mindrt_cpu.native.program import KernelCode, unravel
 Visit: TypeAlias = Callable[[Point], None]
 
 WIDEST_VECTOR = 64
+_LONG_AXIS = 1024
+"""Along so many elements, a last vector that is mostly empty costs little."""
 _WORTH_MASKING = 8
 """Fewer steps are done faster element by element than on part of a vector."""
 
@@ -24,6 +26,8 @@ def vector_widths(k: KernelCode, nest: LoopNest, axis: int) -> tuple[int, ...]:
     # A reduction keeps several vectors of totals, so that it does not wait for each sum in turn.
     if nest.reduced and extent % lanes == 0:
         return next(((it,) for it in (4 * lanes, 2 * lanes) if extent % it == 0), (4 * lanes, lanes))
+    if nest.reduced and dims.at_most(_LONG_AXIS, extent):
+        return (4 * lanes,)
     if nest.reduced and not dims.at_most(extent, 3):
         return (lanes if dims.at_most(extent, lanes) else 2 * lanes,)
     if extent % lanes == 0:
