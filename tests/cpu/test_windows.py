@@ -192,6 +192,7 @@ def test_depthwise_convolution(channels, window, strides, dilations, live, tiles
         (1, 1, 19, (10,), 5),
         (1, 2, 3, (2, 3), 1),
         (1, 48, 3, (9, 9), 1),
+        (1, 24, 1, (1, 1), 1),
         (70, 4, 4, (3, 3), 1),
         (35, 8, 8, (3, 3), 2),
         (3, 5, 16, (3,), 1),

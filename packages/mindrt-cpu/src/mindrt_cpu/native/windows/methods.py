@@ -229,7 +229,8 @@ def direct(problem: Problem, factors: Type) -> DirectConvolution:
         patches=_patches(problem, factors),
         shallow=shallow,
         ends_early=shallow and problem.filters % width in range(1, width // 2 + 1),
-        outlet=outlet,
+        # A shallow layer masks its last panel in any case, so it shares its code with all others.
+        outlet=replace(outlet, ragged=True) if shallow else outlet,
     )
 
 
