@@ -26,6 +26,9 @@ from mindrt.ir import Graph
 from mindrt.ir.signature import Signature, TensorType
 from mindrt.options import Options
 
+_ORT_MARK = b"ORTM"
+"""The identifier of a FlatBuffers file, which follows its first four bytes."""
+
 
 @dataclass(frozen=True)
 class OnnxSource:
@@ -85,6 +88,11 @@ def _read(source: Span | ModelProto, external: ExternalData, subject: str) -> On
             if not source.length:
                 raise ModelError("the file is empty.")
             refuse_pointer(source, "it")
+            if source.read(0, min(source.length, 8))[4:] == _ORT_MARK:
+                raise UnsupportedError(
+                    "it is in the .ort format, which holds onnxruntime's own kernels and is not ONNX. "
+                    "Load the .onnx file that it was converted from."
+                )
         message, weights = split_weights(source) if isinstance(source, Span) else (source, {})
         tensors = TensorReader(external)
         model = Parser(tensors).model(message, weights)

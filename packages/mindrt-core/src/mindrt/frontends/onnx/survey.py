@@ -10,6 +10,13 @@ from mindrt.frontends.onnx.registry import DEFAULT, Converter
 from mindrt.frontends.onnx.syntax import OnnxFunction, OnnxGraph, OnnxModel, OnnxNode, Opsets
 from mindrt.ir import printable
 
+_BLOCKED_LAYOUT = "com.microsoft.nchwc"
+_TIED = (
+    f"the model has {_BLOCKED_LAYOUT} nodes: onnxruntime optimised and saved it, with weights that it rearranged for "
+    "one kind of processor. Load the original .onnx file, which mindrt optimises by itself. If onnxruntime is to save "
+    "it again, set graph_optimization_level to ORT_ENABLE_EXTENDED or lower."
+)
+
 
 def survey(model: OnnxModel, library: Library) -> bool:
     """Raise unless every operator is supported, and return whether the model has sequences or optionals in it."""
@@ -18,6 +25,8 @@ def survey(model: OnnxModel, library: Library) -> bool:
         raise ModelError(
             f"with its functions and nested loops expanded, the model is past the limit of {MOST_NODES:,} nodes."
         )
+    if walk.is_tied_to_a_processor:
+        raise UnsupportedError(_TIED)
     if walk.missing:
         raise UnsupportedError(_report(walk.missing))
     return walk.containers
@@ -30,6 +39,7 @@ class _Walk:
         self.library = library
         self.missing: dict[str, dict[int, OnnxNode]] = defaultdict(dict)
         self.containers = False
+        self.is_tied_to_a_processor = False
         self._calling: set[OnnxFunction] = set()
         self._counted: dict[tuple[OnnxFunction, int], int] = {}
 
@@ -43,6 +53,8 @@ class _Walk:
             raise ModelError(f"{node} is of the default domain, but the model imports no opset for that.")
         count = 1 + sum(self.graph(body, opsets, depth + 1) * (2 if body.inputs else 1) for body in node.bodies)
         match self.library.find(node, opsets):
+            case None if node.domain == _BLOCKED_LAYOUT:
+                self.is_tied_to_a_processor = True
             case None:
                 self.missing[f"{printable(node.operator)} (opset {opsets.get(node.domain, 1)})"][id(node)] = node
             case Converter(containers=True):
