@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import mindrt
 from mindrt.cli import main
-from mindrt.compat.onnxruntime import install
-from tests.compat.test_onnxruntime import MODEL
+from mindrt.compat.onnxruntime import InferenceSession, install, loading
+from tests.compat.test_onnxruntime import MODEL, serialised
 from tests.compat.without_onnxruntime import make_python
 
 
@@ -51,6 +51,17 @@ def test_sessions_take_the_options_and_start_from_the_folder(path, tmp_path):
     options = {"precision": "int8", "threads": 1}
     assert printed(SESSION, path, json.dumps(options | {"cache": folder})) == [answers, "int8", 1, True]
     assert printed(SESSION, path, json.dumps(options), MINDRT_MODEL_CACHE=folder) == [answers, "int8", 1, False]
+
+
+def test_skip_padding_is_for_the_models_that_have_its_input(monkeypatch):
+    monkeypatch.setattr(loading, "_installed", {"skip_padding": "mask"})
+    masked = serialised("g (float[b, n, 1] x, int64[b, n] mask) => (float[b, n, 1] y) { y = Neg(x) }")
+    (y,) = InferenceSession(masked).run(None, {"x": [[[1], [2]]], "mask": [[1, 0]]})
+    assert y.tolist() == [[[-1], [0]]]
+    assert InferenceSession(MODEL).run(["y"], {"x": [[1, 1]], "rows": [0]})[0].tolist() == [[2, 3]]
+    monkeypatch.setattr(loading, "_installed", {"skip_padding": "rows"})
+    with pytest.raises(mindrt.InputError, match="skip_padding needs a mask"):
+        InferenceSession(MODEL)
 
 
 def test_a_wrong_option_is_refused_at_once():
