@@ -176,7 +176,7 @@ class InferenceSession:
             if isinstance(feed := feeds.get(name), np.ndarray) and feed.dtype == object:
                 # A missing value in a column of pandas thus becomes "nan", which is how skl2onnx writes that category.
                 feeds[name] = np.fromiter(map(_as_text, feed.flat), object, feed.size).reshape(feed.shape)
-        if disagree(self._shared_sizes, feeds):
+        if self._shared_sizes and disagree(self._shared_sizes, feeds):
             self._model = without_size_names(self._model)
             self._shared_sizes = []
         return self._model, feeds
