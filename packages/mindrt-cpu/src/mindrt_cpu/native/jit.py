@@ -83,7 +83,9 @@ class Compiler:
             return self._find(symbol) or self._compile(symbol, write)
 
     def routine(self, routine: Routine) -> CompiledFunction:
-        return self.function(repr(routine), functools.partial(write_routine, routine, self.target))
+        # A dataclass's own text leaves out its module, and private classes of two modules may have one name.
+        structure = f"{type(routine).__module__}.{routine!r}"
+        return self.function(structure, functools.partial(write_routine, routine, self.target))
 
     def _find(self, symbol: str) -> CompiledFunction | None:
         if symbol in _loaded:

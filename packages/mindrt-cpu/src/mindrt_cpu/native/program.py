@@ -237,7 +237,7 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
             return f"{multiple_of(part)}${places.setdefault(part, len(places))}"
         if isinstance(part, Buffer | Held):
             return f"@{places.setdefault(part, len(places))}:{part.element!r}"
-        return type(part).__qualname__ + spell(tuple(_fields(part).values()))
+        return f"{type(part).__module__}.{type(part).__qualname__}" + spell(tuple(_fields(part).values()))
 
     return spell(description), tuple(places)
 
