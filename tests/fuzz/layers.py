@@ -191,6 +191,8 @@ def attention(p, x):
     causal = whole and p.maybe(0.4)
     # The manual lists how a hidden key differs if it is not finite.
     expect(not (mask or causal) or all(part.satisfies(np.isfinite) for part in (query, key, value)))
+    # It also says that a weight below 1e-37 becomes 0, which makes a NaN of an infinite value.
+    expect(value.satisfies(np.isfinite) or all(part.satisfies(lambda array: abs(array) < 4) for part in (query, key)))
     if whole:
         return p.node("Attention", query, key, value, mask, is_causal=int(causal))
     turned = p.node("Transpose", key, perm=[*range(key.rank - 2), key.rank - 1, key.rank - 2])
