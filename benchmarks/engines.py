@@ -53,8 +53,8 @@ def openvino_request(path: Path, threads: int, narrow: Narrow | None = None) -> 
     import openvino
 
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    if not narrow:
-        # Without the hint it computes in bfloat16 where the processor has that.
+    if limit or not narrow:
+        # Without the hint it computes in bfloat16 where the processor has that, and under a limit it can then crash.
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
