@@ -193,3 +193,18 @@ def test_twin_reductions_read_along_their_rows(monkeypatch):
 @pytest.mark.parametrize("classes", [2051, pytest.param(18710, marks=pytest.mark.slow)])
 def test_softmax_over_many_classes(classes):
     check(lambda x: op.softmax(x, axes=(1,)), f"float32[n, {classes}]", sizes={"n": (0, 1, 5)}, examples=3)
+
+
+@pytest.mark.parametrize("tiles", [None, "neon"])
+@pytest.mark.parametrize(("indices", "entries"), [("uint8", "int8"), ("int8", "uint8")])
+def test_bytes_are_looked_up_in_a_table(indices, entries, tiles, monkeypatch):
+    nests = []
+    monkeypatch.setattr(kernels, "describe_loops", lambda body: nests.append(body.nest) or describe_loops(body))
+    table = np.random.default_rng(0).permutation(256).astype(entries)
+
+    def layer(x):
+        return op.take(table, op.cast(x, np.dtype("int32")), axis=0)
+
+    check(layer, f"{indices}[n]", sizes={"n": (0, 1, 19, 4099)}, examples=4, tiles=tiles)
+    (nest,) = nests
+    assert [nest.steps[step].dtype for access in nest.accesses() for step, _ in access.indirect] == [indices]

@@ -12,7 +12,7 @@ TABLES = rules = Rules()
 
 _MOST_STEPS = 32
 _COSTLY = frozenset({op.sigmoid, op.tanh, op.erf, op.gelu, op.exp, op.log, op.power, op.take})
-"""Plain arithmetic takes less time than a look-up, which handles one element at a time."""
+"""Plain arithmetic takes less time than a look-up, which most processors do one element at a time."""
 
 
 def _is_look_up(node: Node) -> bool:

@@ -24,6 +24,7 @@ from mindrt_cpu.native.codegen import (
     vector_of,
 )
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
+from mindrt_cpu.native.codegen.tables import TABLE_SIZE, look_up
 from mindrt_cpu.native.loops.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
 from mindrt_cpu.native.program import Held, KernelCode, Memory
 
@@ -58,6 +59,7 @@ class Body:
             elif isinstance(step, loops.Scalar) and number not in literal and step.value not in (0, 1):
                 held = Held(np.frombuffer(step.data, step.dtype), element_of(step.dtype))
                 steps[number] = load(step.dtype, held, loops.Access((0,) * len(nest.extents)))
+        steps = [_unchecked(steps, it) if isinstance(it, loops.Load) else it for it in steps]
         written = list(dict.fromkeys(store.output for store in nest.stores))
         stores = tuple(replace(store, output=written.index(store.output)) for store in nest.stores)
         renumbered = LoopNest(nest.extents, tuple(steps), stores, nest.reduced)
@@ -67,6 +69,19 @@ class Body:
         """The same work with the axes nested in another order."""
         extents = tuple(self.nest.extents[axis] for axis in order)
         return replace(self, nest=self.nest.with_axes(extents, lambda strides: tuple(strides[axis] for axis in order)))
+
+
+def _unchecked(steps: Sequence[loops.Step], load: loops.Load) -> loops.Load:
+    """A look-up of bytes in a table of 256 bytes takes those bytes as its indices, since none is out of range."""
+    access = load.access
+    if load.dtype not in op.BYTES or [stride for _, stride in access.indirect] != [1] or set(access.strides) != {0}:
+        return load
+    index = steps[access.indirect[0][0]]
+    widening = steps[index.operand] if isinstance(index, loops.CheckedIndex) and index.size == TABLE_SIZE else None
+    if not isinstance(widening, loops.Compute) or widening.operator is not op.convert:
+        return load
+    (byte,) = widening.operands
+    return replace(load, access=replace(access, indirect=((byte, 1),))) if steps[byte].dtype in op.BYTES else load
 
 
 def _literals(nest: LoopNest) -> set[int]:
@@ -187,6 +202,8 @@ class Point:
 
     def _load(self, load: loops.Load) -> Value:
         memory, access = self.body.inputs[load.input], load.access
+        if access.indirect and (index := self.known[access.indirect[0][0]]).type.bits == 8:
+            return look_up(self.k.memory(memory) + self.k.stride(access.offset), index)
         if any(self.known[step].type.lanes > 1 for step, _ in access.indirect):
             places = self._count(access)
             places = select(self.existing(), places, places.lane(0))
