@@ -34,8 +34,8 @@ _TRANSFORM_COST = 5
 """Of a channel or a filter at one point of one tile."""
 _FIRST_GAIN = 1.25
 """How many times cheaper Winograd's method must be than the direct one, since it costs accuracy."""
-GAIN_OVER_PAIRS = 1.8
-"""The same against the direct method in bfloat16, which on Zen 5 is so many times as fast as in float32."""
+GAIN_OVER_PAIRS = 1.5
+"""The same against the direct method in bfloat16. On Zen 5, the two took equal times where the estimate was 1.6."""
 _FURTHER_GAIN = 1.05
 """The same for a tile of more points, against one of fewer."""
 _ROWS_PER_SHALLOW_DEPTH = 2
