@@ -110,7 +110,9 @@ def sum_of_bytes(node: Node, scene: Scene) -> Value | None:
         return None
     geometry = {name: setting for name, setting in node.attributes.items() if name != "window"}
     ones = np.ones((channels, 1, *window), np.int8)
-    sums = op.integer_convolution(found.numbers, ones, found.zero, np.int8(0), groups=channels, **geometry)
+    sums = op.integer_convolution(
+        found.numbers, ones, found.zero, constant(0, dtypes.INT8), groups=channels, **geometry
+    )
     return op.dequantize(sums, found.scale)
 
 

@@ -16,7 +16,9 @@ def look_up(table: Pointer, indices: Value) -> Value:
     k = table.code
     lanes = indices.type.lanes
     indices = indices.view(UINT8)
-    if "+avx512bw" not in k.target.features or not 1 < lanes <= _WORDS:
+    # Code with a narrower target's tiles has no registers of 512 bits, whatever its features.
+    has_permutation = "+avx512bw" in k.target.features and 2 * k.target.lanes == _WORDS
+    if not has_permutation or not 1 < lanes <= _WORDS:
         return vector_of([table[indices.lane(lane).to(INT64)] for lane in range(lanes)])
     # One instruction picks from two registers by a word's low six bits. Each word of the table holds two entries.
     wide = indices.shuffle(lane % lanes for lane in range(_WORDS)).to(UINT16)

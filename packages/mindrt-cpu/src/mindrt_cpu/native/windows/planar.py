@@ -97,9 +97,9 @@ class Planar:
                 totals = self._sum(k, staged + start * self.stride, last, group, lines, reach)
                 for filter, vectors in enumerate(totals):
                     (results + filter * block).store(joined([it.get() for it in vectors]))
-                with k.loop(0, self.filters) as filter:
-                    position = (batch, group * self.filters + filter, *line)
-                    self._deliver(k, position, first + start, results + filter * block, length)
+                with k.loop(0, self.filters) as number:
+                    position = (batch, group * self.filters + number, *line)
+                    self._deliver(k, position, first + start, results + number * block, length)
 
     def _block(self, k: KernelCode) -> int:
         """The results of one filter that are summed together: as many as a product's tile has registers for."""
