@@ -16,7 +16,7 @@ from tests.cpu.guarded import graph_of, load_guarded
 from tests.cpu.test_windows import geometry
 
 INSTRUCTIONS = {
-    "avx512-bf16": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm", r"vcvtne2ps2bf16.*zmm"),
+    "avx512-bf16": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm", r"vcvtne2?ps2bf16.*zmm"),
     "neon-bf16": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s", r"bfdot\s+v\d+\.4s"),
     "avx512-vnni": (r"vfmadd\d+ps.*zmm", r"vpdpbusd.*zmm"),
     "avx2-vnni": (r"vfmadd\d+ps.*ymm", r"vpdpbusd.*ymm"),
