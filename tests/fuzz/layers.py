@@ -118,6 +118,8 @@ def resize(p, x):
     coordinates = p.pick("half_pixel", "asymmetric", "align_corners")
     attributes = {"mode": mode, "coordinate_transformation_mode": coordinates, "axes": list(range(2, x.rank))}
     if p.maybe():
+        # An axis that is known at load to keep its size is copied. Weighed with zeros, an infinity gives NaN.
+        expect(mode == "nearest" or x.satisfies(np.isfinite))
         return p.node("Resize", x, None, None, sizes(p, x.rank - 2, 1, 4, 7), **attributes)
     scales = p.constant([p.pick(2, 2, 0.5, 1.5, 1) for _ in range(x.rank - 2)], np.float32)
     return p.node("Resize", x, None, scales, **attributes)

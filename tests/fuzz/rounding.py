@@ -5,6 +5,7 @@ is run again and again with each node's rounding drawn at random, and an element
 samples. An element that no rounding reaches must be equal.
 """
 
+import ml_dtypes
 import numpy as np
 
 from mindrt import MindrtError
@@ -117,6 +118,8 @@ def _shaken(array, random, scale=0, times=1):
     wide = array.astype(np.float64)
     draws = random.uniform(-1, 1, array.shape)
     error = times * _NOISE[array.dtype] * np.maximum(abs(wide), scale)
+    # Below the normal numbers the steps get no finer.
+    error = np.maximum(error, times * (wide != 0) * float(ml_dtypes.finfo(array.dtype).smallest_subnormal))
     # What has cancelled to below its error may as well have come to nothing, and be a later node's pole.
     shaken = np.where((abs(wide) < error) & (abs(draws) < 0.1), 0, wide + draws * error)
     shaken = np.where(shaken == 0, np.copysign(0, draws), shaken)
