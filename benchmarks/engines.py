@@ -56,6 +56,9 @@ def openvino_request(path: Path, threads: int, narrow: Narrow | None = None) -> 
     if limit or not narrow:
         # Without the hint it computes in bfloat16 where the processor has that, and under a limit it can then crash.
         settings["INFERENCE_PRECISION_HINT"] = "f32"
+    if limit and "VNNI" not in limit:
+        # Likewise, it would round the rows of a product of 4-bit weights for an instruction that it may not use.
+        settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
 
