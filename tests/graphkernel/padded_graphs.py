@@ -240,6 +240,9 @@ def random_example(seed, *, has_positions):
         dtype = random.choice([dtypes.INT64, dtypes.INT64, FLOAT, dtypes.BOOL])
         maker = Maker(random, builder.input(ValueType(dtype, shape), "mask"))
         steps = [maker.pick(*(MIXING if random.random() < 0.15 else APART)) for _ in range(random.integers(1, 5))]
+        if shape[1] == WIDTH:
+            # Among axes of one size, a scrambling is a transposition, after which the positions lie elsewhere.
+            steps = [step for step in steps if step is not Maker.scrambled]
         x = maker.linear(x)
         for step in steps:
             x = maker.linear(step(maker, x))
@@ -251,9 +254,9 @@ def random_example(seed, *, has_positions):
     used = {*steps, *heads}
     is_sure = used.isdisjoint((*MIXING, Maker.unmasked))
     if not has_positions:
-        # Nothing else shows that the mask is one, or that the first token is real, or lets an index go unchecked.
+        # Nothing else shows that the mask is one, or lets an index go unchecked.
         is_sure &= not used.isdisjoint((Maker.attention, Maker.causal_attention, *POOLING[1:]))
-        is_sure &= used.isdisjoint((Maker.attention_between_real_tokens, Maker.looked_up))
+        is_sure &= Maker.looked_up not in used
     return Example(prune(builder.finish(outputs)), (*[True] * has_positions, *[False] * len(heads)), is_sure)
 
 

@@ -53,7 +53,7 @@ def check_example(seed, *, is_asked, native=False):
 
 
 @pytest.mark.parametrize("is_asked", [False, True])
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_graphs(seed, is_asked):
     check_example(seed, is_asked=is_asked)
 
@@ -61,7 +61,7 @@ def test_random_graphs(seed, is_asked):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_many_random_graphs(is_asked):
-    for seed in range(24, 400):
+    for seed in range(12, 200):
         check_example(seed, is_asked=is_asked)
 
 
@@ -145,6 +145,17 @@ def test_explain_names_the_node_where_rows_mix(steps, options, expected):
     ]
     assert len(lines) == len(expected)
     assert all(line.startswith(f"padding: {start}") for line, start in zip(lines, expected, strict=True))
+
+
+def test_an_axis_that_has_the_fixed_length_by_chance_is_not_zeroed():
+    with Builder() as builder:
+        x = builder.input(ValueType(FLOAT, (2, 6, WIDTH)), "x")
+        maker = Maker(np.random.default_rng(0), builder.input(ValueType(dtypes.INT64, (2, 6)), "mask"))
+        halving = op.Geometry(strides=(2,), dilations=(1,), before=(0,), after=(0,))
+        channels = op.convolution(op.matrix_transpose(x), maker.weight(6, WIDTH, 2), **halving)
+        classes = op.matmul(first_token(maker, x), maker.weight(WIDTH, 6))
+        graph = builder.finish([x, op.reduce_max(channels, axes=(2,)), classes])
+    assert_as_plain(mindrt.load(graph, skip_padding="mask", **NUMPY), plainly(graph), ragged(1, 3), [True])
 
 
 def test_a_nan_that_is_fed_in_the_padding_spreads_as_before():

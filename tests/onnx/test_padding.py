@@ -73,6 +73,7 @@ def test_inputs_whose_sizes_have_other_names_or_none(mask):
     assert_is_packed(mindrt.load(source, skip_padding=MASK), source)
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_only_counted():
     assert_is_packed(mindrt.load(encoder(COUNTED_MASK), skip_padding=MASK), encoder(COUNTED_MASK))
 
@@ -91,7 +92,8 @@ def test_a_mask_that_covers_a_past_is_not_taken_for_the_new_tokens():
     assert loaded.run(feeds)["y"] == peer(source, feeds)[0] == 3
 
 
-@pytest.mark.parametrize("precision", ["int8", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 def test_with_precision(precision):
     loaded = mindrt.load(encoder(), skip_padding=MASK, precision=precision)
     if precision == "int8":

@@ -91,10 +91,13 @@ def _multiplied_by_blocks(node: Node, axis: int) -> Sources | None:
 
 
 def _attended(node: Node, axis: int) -> Sources | None:
-    """Each query is on its own, unless its position says which keys it sees."""
-    if axis != 2 or node.attributes["causal_offset"] is not None:
-        return None
-    return (axis, None, None, *_aligned(node, axis)[3:])
+    """Each query is on its own, unless its position says which keys it sees.
+
+    A mask with a row for each query could be cut too. It would then no longer show that padded keys get no weight.
+    """
+    sources = (axis, None, None, *_aligned(node, axis)[3:])
+    is_alike = node.attributes["causal_offset"] is None and set(sources[1:]) == {None}
+    return sources if axis == 2 and is_alike else None
 
 
 _BY_KIND: dict[Fusion, Rule] = {Fusion.ELEMENTWISE: _aligned, Fusion.REDUCTION: _reduced}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mindrt.backend import Dim, Fusion, Graph, Node, Shape, Value, dims
 from mindrt.backend import operators as op
 from mindrt_graphkernel.padding.axes import rule_for, sources_of
+from mindrt_graphkernel.padding.regions import ATTENTIONS
 
 
 class Place(NamedTuple):
@@ -38,6 +39,8 @@ class Places:
         self.batch, self.length = mask.shape
         self.of_mask = self.at(0, 1)
         self._found: dict[Value, Place] = {}
+        self._lengthened: dict[Value, Place] = {}
+        """Tensors with further positions, such as those before a convolution."""
         for value in graph.inputs:
             if value.known_type and value.shape[:2] == mask.shape:
                 self._found[value] = self.of_mask
@@ -94,27 +97,33 @@ class Places:
         # An axis may have a fixed length by chance, but not a symbolic one.
         is_telling = not isinstance(self.length, int)
         found = candidates[0] if is_telling and len(candidates) == 1 else None
-        if found is None and candidates and node:
-            found = self._inherited(node, candidates) or (candidates[0] if is_telling else None)
-        if found:
+        if found is None and value.known_type and node and value is node.outputs[0]:
+            found = self._followed(node, candidates) or self._mixed(node, candidates)
+        if found := found or (candidates[0] if is_telling and candidates else None):
             self._found[value] = found
 
-    def _inherited(self, node: Node, candidates: list[Place]) -> Place | None:
-        offered = [self.get(value) for value in node.inputs]
-        if not any(offered):
-            return None
+    def _followed(self, node: Node, candidates: list[Place]) -> Place | None:
         for place in candidates:
-            sources = self.follow(node, place) or ()
-            if any(it.place and it.place == theirs for it, theirs in zip(sources, offered, strict=False)):
+            sources = zip(self.follow(node, place) or (), node.inputs, strict=False)
+            if any(source.place and source.place == self.get(value) for source, value in sources):
                 return place
-        if node.operator in (op.attention, op.banded_attention):
-            return offered[0] if offered[0] in candidates else None
-        if rule_for(node) is None and len(candidates) == 1:
-            return candidates[0]
-        # Positions that mix, as in a softmax along them, mostly stay where they are. A product's axes are new ones.
-        is_new = node.operator.fusion is Fusion.ANCHOR and rule_for(node)
-        kept = (it for it, value in zip(offered, node.inputs, strict=True) if it and value.rank == node.outputs[0].rank)
-        return None if is_new else next((it for it in kept if it in candidates), None)
+        return None
+
+    def _mixed(self, node: Node, candidates: list[Place]) -> Place | None:
+        """Positions that mix, as in a softmax along them, mostly stay where they are. A product's axes are new ones."""
+        result = node.outputs[0]
+        if node.operator.fusion is Fusion.ANCHOR and rule_for(node) and node.operator not in ATTENTIONS:
+            return None
+        for value in node.inputs[: 1 if node.operator in ATTENTIONS else None]:
+            place = self.get(value) or self._lengthened.get(value)
+            if place and value.rank == result.rank:
+                if place in candidates:
+                    return place
+                if dims.at_most(self.length + 1, result.shape[place.length]):
+                    self._lengthened[result] = place
+            elif place and rule_for(node) is None and result.rank > value.rank and len(candidates) == 1:
+                return candidates[0]
+        return None
 
 
 def _tokens_outside(shape: Shape, place: Place) -> Dim | None:
