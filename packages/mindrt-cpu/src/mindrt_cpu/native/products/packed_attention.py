@@ -74,12 +74,8 @@ class PackedAttention(Attention):
 class PackedThinAttention(ThinAttention):
     sentences: _Sentences
 
-    def _split(self, k: KernelCode) -> tuple[list[Value], PartialSoftmaxes]:
-        position, partials = super()._split(k)
-        sentence, _, query = position
-        with k.when(query >= self.sentences.enter(k, self.whole, sentence)):
-            k.give()
-        return position, partials
+    def _enter(self, k: KernelCode, batch: Value) -> Value:
+        return self.sentences.enter(k, self.whole, batch)
 
 
 def _as_padded(site: Site) -> Site:

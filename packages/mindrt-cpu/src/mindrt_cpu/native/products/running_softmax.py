@@ -41,6 +41,12 @@ class PartialSoftmaxes:
 
     def exchange(self, softmax: Softmax) -> None:
         """If the keys are shared, leave this segment's state and end the chunk, or in the next stage take in all."""
+        self.leave_or_merge(softmax)
+        with self.k.when(self.segments.is_partial, likely=False):
+            self.k.give()
+
+    def leave_or_merge(self, softmax: Softmax) -> None:
+        """As `exchange`, but the chunk goes on."""
         k = self.k
         lanes = softmax.lanes
         size = softmax.vectors * lanes
@@ -49,7 +55,6 @@ class PartialSoftmaxes:
             state = states + self.segments.slot(self.row, self.segment) * size
             with k.loop(0, size, lanes) as first:
                 (state + first).store((softmax.memory + first).load(lanes))
-            k.give()
         with k.when(self.segments.is_merging, likely=False), k.loop(0, self.segments.count) as segment:
             both = (softmax.memory, states + self.segments.slot(self.row, segment) * size)
             peak = maximum(*(it.load(lanes) for it in both))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
@@ -31,52 +32,81 @@ from mindrt_cpu.native.program import Description, KernelCode
 from mindrt_cpu.native.segments import merged_segments
 from mindrt_cpu.native.site import Recipe, Site
 
-_BLOCK_KEYS = 512
-_CHECKPOINT_KEYS = 1 << 14
-_LEAST_SEGMENT = 2048
+_BLOCK_KEYS = 128
+_CHECKPOINT_KEYS = 1 << 12
+_LEAST_SEGMENT = 256
 """Keys."""
 
 
 @dataclass(frozen=True)
 class ThinAttention:
-    """One query a chunk, with its keys in the lanes."""
+    """Each query by itself, with its keys in the lanes.
+
+    Where keys are many, all the queries that share them take each block in turn, so that it is fetched only once.
+    """
 
     whole: Attention
 
     def emit(self, k: KernelCode) -> None:
         it = self.whole
         lanes = k.target.lanes
-        position, partials = self._split(k)
-        batch, head, query = position
-        source = Rows(it.query.at(k, *position), 0, k.stride(it.query.strides[3]))
-        row = copy_rows(k.scratch(FLOAT32, LARGEST_HEAD), 0, source, 1, it.size).start
+        heads = k.size(it.heads)
+        queries = select(it.is_thin(k), k.size(it.queries), 0)
+        sharing = it.group(k) * queries
+        rows = k.size(it.batch) * heads * queries
+        segments = merged_segments(k, rows, k.size(it.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
+        together = select(k.size(it.keys) >= 2 * _LEAST_SEGMENT, sharing, 1)
+        batch, key_head, part, segment = k.split(
+            k.size(it.batch), k.size(it.key_heads), sharing // together, segments.chunks
+        )
+        present = self._enter(k, batch)
+        pitch = it.size + -it.size % lanes
+        copies = k.scratch(FLOAT32, it.most_thin_queries * pitch)
+        states = k.scratch(FLOAT32, it.most_thin_queries * _Softmax.size_for(it.value_size, lanes))
         scores = k.scratch(FLOAT32, _BLOCK_KEYS)
-        softmax = _Softmax(k, it.value_size)
-        start, stop = partials.bounds
-        with k.blocks(start, minimum(it.visible_keys(k, query), stop), _BLOCK_KEYS) as (first, count):
+
+        @contextmanager
+        def each_query() -> Iterator[tuple[list[Value], Pointer, _Softmax]]:
+            with k.loop(0, together) as member:
+                head, query = divmod(key_head * sharing + part * together + member, queries)
+                state = states + member * _Softmax.size_for(it.value_size, lanes)
+                with k.when(query < present):
+                    yield [batch, head, query], copies + member * pitch, _Softmax(state, it.value_size)
+
+        with each_query() as (position, row, softmax):
+            copy_rows(row, 0, Rows(it.query.at(k, *position), 0, k.stride(it.query.strides[3])), 1, it.size)
+            softmax.begin()
+        start, stop = segments.bounds(segment)
+        with k.blocks(start, minimum(it.visible_keys(k, queries - 1), stop), _BLOCK_KEYS) as (first, most):
             k.checkpoint_every(_CHECKPOINT_KEYS, first, _BLOCK_KEYS)
-            keys, values = (view.at(k, batch, head // it.group(k), first) for view in (it.key, it.value))
-            _update(scores, count, lambda old: old.like(0))
-            across, down = map(k.stride, it.key.strides[2:])
-            multiply_row(scores, row, keys, (down, across), (it.size, count))
-            softmax.add(scores, count, self._finish_scores(k, scores, position, first, count))
-            down, across = map(k.stride, it.value.strides[2:])
-            multiply_row(softmax.sums, scores, values, (down, across), (count, it.value_size))
-        partials.exchange(softmax)
+            keys, values = (view.at(k, batch, key_head, first) for view in (it.key, it.value))
+            with each_query() as (position, row, softmax):
+                count = minimum(it.visible_keys(k, position[2]) - first, most)
+                with k.when(count > 0):
+                    _update(scores, count, lambda old: old.like(0))
+                    across, down = map(k.stride, it.key.strides[2:])
+                    multiply_row(scores, row, keys, (down, across), (it.size, count))
+                    softmax.add(scores, count, self._finish_scores(k, scores, position, first, count))
+                    down, across = map(k.stride, it.value.strides[2:])
+                    multiply_row(softmax.sums, scores, values, (down, across), (count, it.value_size))
+        with each_query() as (position, _, softmax):
+            number = (batch * heads + position[1]) * queries + position[2]
+            PartialSoftmaxes(k, segments, number, segment).leave_or_merge(softmax)
+            with k.when(~segments.is_partial):
+                self._deliver(k, softmax, position)
+
+    def _enter(self, k: KernelCode, batch: Value) -> Value:
+        """Begin on one sequence of the batch, and give the number of its queries."""
+        return k.size(self.whole.queries)
+
+    def _deliver(self, k: KernelCode, softmax: _Softmax, position: list[Value]) -> None:
+        it = self.whole
+        lanes = k.target.lanes
         divisor = softmax.totals.load(lanes).folded(Value.__add__)
         factor = select((k.size(it.keys).equals(0) | it.zero_masked_rows) & divisor.equals(0), 0, 1 / divisor)
         with k.blocks(0, k.index(it.value_size), lanes) as (first, count):
             existing = None if it.value_size % lanes == 0 else count
             it.epilogue.finish(k, (*position, first), (softmax.sums + first).load(lanes) * factor, existing)
-
-    def _split(self, k: KernelCode) -> tuple[list[Value], PartialSoftmaxes]:
-        it = self.whole
-        heads = k.size(it.heads)
-        queries = select(it.is_thin(k), k.size(it.queries), 0)
-        rows = k.size(it.batch) * heads * queries
-        segments = merged_segments(k, rows, k.size(it.keys), _LEAST_SEGMENT, multiple=_BLOCK_KEYS)
-        segment, batch, head, query = k.split(segments.chunks, k.size(it.batch), heads, queries)
-        return [batch, head, query], PartialSoftmaxes(k, segments, (batch * heads + head) * queries + query, segment)
 
     def _finish_scores(
         self, k: KernelCode, scores: Pointer, position: list[Value], first: Value, count: Value
@@ -106,14 +136,20 @@ class ThinAttention:
 class _Softmax:
     """One query's. Its memory has the greatest score in every lane, a total weight for each lane, and `size` sums."""
 
-    def __init__(self, k: KernelCode, size: int) -> None:
-        self.lanes = k.target.lanes
-        self.vectors = 2 + -(-size // self.lanes)
-        self.memory = k.scratch(FLOAT32, self.vectors * self.lanes)
+    def __init__(self, memory: Pointer, size: int) -> None:
+        self.lanes = memory.code.target.lanes
+        self.vectors = self.size_for(size, self.lanes) // self.lanes
+        self.memory = memory
         self.totals = self.memory + self.lanes
         self.sums = self.totals + self.lanes
-        self.memory.store(k.constant(-math.inf, FLOAT32.times(self.lanes)))
-        _update(self.totals, self.lanes + size, lambda old: old.like(0))
+
+    @staticmethod
+    def size_for(size: int, lanes: int) -> int:
+        return 2 * lanes + size + -size % lanes
+
+    def begin(self) -> None:
+        self.memory.store(self.memory.code.constant(-math.inf, FLOAT32.times(self.lanes)))
+        _update(self.totals, (self.vectors - 1) * self.lanes, lambda old: old.like(0))
 
     def add(self, scores: Pointer, count: Value, block_peak: Value) -> None:
         """Turn `count` scores into weights, and rescale what earlier blocks summed."""
