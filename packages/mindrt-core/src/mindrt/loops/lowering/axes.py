@@ -18,6 +18,9 @@ _SIDES = {
 }
 """For each product, the operands that have its rows, and those that have its columns and its batch."""
 
+_AMPLE = 1 << 16
+"""A guess at each symbol for which a count of long windows is still above 1, so that the strides differ."""
+
 
 def tidy(nest: LoopNest) -> LoopNest:
     if nest.anchor:
@@ -34,7 +37,7 @@ def tidy(nest: LoopNest) -> LoopNest:
 
 
 def _in_memory_order(axes: range, strides: Shape) -> Sequence[int]:
-    return sorted(axes, key=lambda axis: -abs(dims.typical(strides[axis]))) if len(axes) > 1 else axes
+    return sorted(axes, key=lambda axis: -abs(dims.typical(strides[axis], _AMPLE))) if len(axes) > 1 else axes
 
 
 def _runs(extents: Shape, axes: Sequence[int], accesses: Sequence[Shape]) -> list[Run]:
