@@ -48,6 +48,18 @@ def test_top_k_keeps_equal_elements_in_order(dtype, shape):
     check(first_few, dtype + shape, sizes=LONG, adjust=with_ties_and_nans, kernel="native top_k", examples=40)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, pytest.param("bool", marks=pytest.mark.slow)])
+def test_sorting_and_a_long_top_k_keep_equal_elements_in_order(dtype):
+    def sorted_lines(x, y):
+        return *op.top_k.many(x, axis=1, count=x.shape[1] // 7), *op.sort.many(y, axis=1)
+
+    def adjust(x, y):
+        return *with_ties_and_nans(x), *with_ties_and_nans(y)
+
+    sizes = {"b": (0, 1, 3), "n": (0, 1, 7, 33, 1000, 5000, 120_000), "m": (1, 2)}
+    check(sorted_lines, f"{dtype}[b, n]", f"{dtype}[b, n, m]", sizes=sizes, adjust=adjust, kernel="native sort")
+
+
 @pytest.mark.parametrize(("axis", "combine"), [(0, "replace"), (1, "add"), (2, "maximum"), (2, "multiply")])
 def test_scattering(axis, combine):
     shape = ", ".join("k" if it == axis else name for it, name in enumerate("bnm"))

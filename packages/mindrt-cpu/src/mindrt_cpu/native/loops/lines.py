@@ -23,6 +23,7 @@ from mindrt_cpu.native.codegen import (
     select,
 )
 from mindrt_cpu.native.loops.arithmetic import REDUCTIONS
+from mindrt_cpu.native.loops.sorting import FirstMany
 from mindrt_cpu.native.program import Description, KernelCode, Memory
 from mindrt_cpu.native.segments import (
     MOST_SEGMENTS,
@@ -366,16 +367,12 @@ def _describe(site: Site) -> list[Description]:
     result = site.output(0).memory
     if site.operator in _TOTALS:
         return [RunningTotal(lines, _TOTALS[site.operator], result)]
-    if site.operator is op.top_k:
+    if site.operator in (op.top_k, op.sort):
+        if not dims.at_most(site.shape[axis], _MOST_KEPT):
+            return [FirstMany.of(site)]
         return [FirstFew(lines, site.shape[axis], bool(site.attributes["descending"]), result, site.output(1).memory)]
     return [PositionOfExtreme(lines, site.operator is op.argmax, result)]
 
 
-def _objection(site: Site) -> str | None:
-    if site.operator is op.top_k and not dims.at_most(cast("Dim", site.attributes["count"]), _MOST_KEPT):
-        return f"native code keeps at most {_MOST_KEPT} elements"
-    return site.not_row_major()
-
-
-OPERATORS = (*_TOTALS, op.argmax, op.argmin, op.top_k)
-RECIPE = Recipe(_describe, _objection, is_anchor=False)
+OPERATORS = (*_TOTALS, op.argmax, op.argmin, op.top_k, op.sort)
+RECIPE = Recipe(_describe, Site.not_row_major, is_anchor=False)
