@@ -1,7 +1,7 @@
 """Each workload's time a request: against each peer, and against the floor."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -18,6 +18,8 @@ TITLE = "Latency on the CPU"
 EVERY_WORKLOAD = WORKLOADS | HELD_OUT
 EXACT = "exact"
 """A peer that runs mindrt's own file for its answers, where the timed peers run one that has errors of its own."""
+PEERS_THAT_FAIL = {"wespeaker-features": ("openvino",)}
+"""By model. OpenVINO crashes while it compiles this one."""
 
 
 def player(
@@ -52,7 +54,10 @@ def measure(settings: Settings) -> Iterator[Table]:
     )
     for (*models, narrow, skip_padding), group in groupby(names, loaded_for):
         own_file, peers_file = map(zoo.path, models)
-        files = {"mindrt": own_file, **dict.fromkeys(settings.peers, peers_file)}
+        peers = [peer for peer in settings.peers if peer not in PEERS_THAT_FAIL.get(models[1], ())]
+        if not peers:
+            continue
+        files = {"mindrt": own_file, **dict.fromkeys(peers, peers_file)}
         with ExitStack() as stack:
             players = {
                 engine: stack.enter_context(Remote(player, engine, file, settings.threads, narrow, skip_padding))
@@ -62,7 +67,7 @@ def measure(settings: Settings) -> Iterator[Table]:
                 players[EXACT] = stack.enter_context(Remote(player, settings.peers[0], own_file, settings.threads))
             for name in group:
                 print(f"timing {name}", file=sys.stderr)
-                add_row(table, name, contest(players, name, settings.quick), peak, bandwidth)
+                add_row(table, name, contest(players, name, settings.quick), settings.peers, peak, bandwidth)
     yield table
 
 
@@ -78,15 +83,18 @@ def target_of(workload: Workload) -> float:
     return workload.target if host_target().dot_dtype else workload.target_without_dots or workload.target
 
 
-def add_row(table: Table, name: str, turns: dict[str, list[Turn]], peak: float, bandwidth: float) -> None:
+def add_row(
+    table: Table, name: str, turns: dict[str, list[Turn]], peers: Sequence[str], peak: float, bandwidth: float
+) -> None:
     workload = EVERY_WORKLOAD[name]
     own_turns, *peers_turns = (played for engine, played in turns.items() if engine != EXACT)
     reference = turns.get(EXACT, peers_turns[0])
-    own, *peers = map(milliseconds, (own_turns, *peers_turns))
+    own = milliseconds(own_turns)
+    times = [milliseconds(turns[peer]) if peer in turns else None for peer in peers]
     operations = median(count for turn in own_turns for count in turn.operations)
     floor = 1e3 * max(operations / peak, workload.weight_bytes / bandwidth)
     error = max(zoo.error(ours.answer, theirs.answer) for ours, theirs in zip(own_turns, reference, strict=True))
     if error > (workload.tolerance or zoo.MODELS[workload.peers_model].tolerance):
         table.faults.append(f"{name} differs from its peer by {error:.2g}.")
     share = f"{floor / own:.0%}" if floor else None
-    table.rows.append([name, own, *peers, *(peer / own for peer in peers), target_of(workload), share, error])
+    table.rows.append([name, own, *times, *(time and time / own for time in times), target_of(workload), share, error])

@@ -166,6 +166,11 @@ WORKLOADS = {
     "decode-int4": in_bytes("smollm2-int4", partial(decoding, first=(64, 0)), 24, (2.4, 1.7)),
     "piper": Workload("piper", fixed(60), 5, 1.1, lambda speech, _: 0.88e9 + 231e3 * speech.size, 4 * 15.6e6),
     "silero": Workload("silero", listening, 1000, 1.0),
+    "log-mel": Workload("log-mel", fixed(1, 160000), 40, 5.0),
+    "nemo-features": Workload("nemo-features", fixed(1, 160000), 40, 1.2),
+    "kaldi-features": Workload("kaldi-features", fixed(1, 160000), 40, 1.2),
+    "wespeaker-features": Workload("wespeaker-features", fixed(1, 160000), 30, 1.2),
+    "loop-of-products": Workload("loop-of-products", fixed(1000), 40, 1.2),
 }
 
 HELD_OUT = {

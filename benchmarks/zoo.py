@@ -159,6 +159,23 @@ def translation(random: Generator, batch: int, length: int, written: int) -> Fee
     return {**tokens(random, batch, length), "decoder_input_ids": random.integers(1000, 30000, (batch, written))}
 
 
+def signal(random: Generator, batch: int, samples: int) -> Feeds:
+    return {"signal": normal(random, batch, samples, 1)}
+
+
+def recordings(random: Generator, batch: int, samples: int) -> Feeds:
+    return {"waveforms": 0.1 * normal(random, batch, samples), "waveforms_lens": samples - 700 * np.arange(batch)}
+
+
+def steps(random: Generator, count: int) -> Feeds:
+    return {"x": normal(random, count, 1, 32), "first": normal(random, 1, 64), "trips": np.array(count)}
+
+
+def front_end(name: str) -> Entry:
+    """The logarithm of a quiet band magnifies the rounding errors of the transform."""
+    return Entry(in_package("onnx_asr", f"preprocessors/data/{name}.onnx"), recordings, SOUND_SIZES, tolerance=1e-3)
+
+
 def waveform(random: Generator, batch: int, samples: int) -> Feeds:
     return {"input_values": normal(random, batch, samples)}
 
@@ -166,6 +183,7 @@ def waveform(random: Generator, batch: int, samples: int) -> Feeds:
 PIPER = on_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 TEXT_SIZES = ((1, 16), (3, 37), (2, 128), (1, 1))
 PROMPT_SIZES = ((1, 9, 0), (2, 33, 0), (1, 1, 0))
+SOUND_SIZES = ((1, 16000), (3, 5003), (1, 160000))
 IMAGE_SIZES = ((1, 224, 224), (2, 97, 130), (3, 64, 64))
 BATCH_SIZES = ((1,), (2,), (3,))
 LINE_SIZES = ((6, 48, 320), (1, 48, 200), (2, 48, 731))
@@ -189,6 +207,11 @@ MODELS = {
     "whisper-encoder": Entry(exported("whisper_encoder"), spectrograms, BATCH_SIZES, tolerance=1e-3),
     "yolov8n": Entry(in_package("nudenet", "320n.onnx"), images_named("images"), ((1, 320, 320), *PAGE_SIZES[1:])),
     "text-recogniser": Entry(in_package("rapidocr", "models/*_rec_*.onnx"), images_named("x"), LINE_SIZES),
+    "log-mel": Entry(exported("log-mel", "formulas"), signal, SOUND_SIZES, tolerance=1e-3),
+    "nemo-features": front_end("nemo80"),
+    "kaldi-features": front_end("kaldi"),
+    "wespeaker-features": front_end("wespeaker"),
+    "loop-of-products": Entry(exported("loop-of-products", "formulas"), steps, ((100,), (1,), (1000,))),
     "vit": Entry(exported("vit"), images, ((1,), (2,), (3,))),
     "distilbert": Entry(exported("distilbert"), tokens, TEXT_SIZES),
     "t5": Entry(exported("t5"), translation, ((1, 16, 4), (3, 37, 9), (2, 5, 1))),

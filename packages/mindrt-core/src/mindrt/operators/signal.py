@@ -2,7 +2,7 @@
 
 from mindrt.ir import Dim, Value, ValueType, constant, dims, dtypes, operator, require
 from mindrt.operators.elementwise import multiply
-from mindrt.operators.movement import concat, narrow, pad
+from mindrt.operators.movement import concat, expand_dims, narrow, pad
 from mindrt.operators.rules import common_dtype, with_size
 
 
@@ -14,6 +14,22 @@ def fourier_transform(x: Value, *, inverse: bool = False) -> ValueType:
     """
     require(x.rank >= 2 and dims.equal(x.shape[-1], 2), "expected [..., length, 2], not {}", x.type)
     return ValueType(common_dtype(x, among=dtypes.FLOATS), x.shape)
+
+
+@operator()
+def real_fourier_transform(x: Value) -> ValueType:
+    """The first half of the spectra of real signals: from [..., length] to [..., length // 2 + 1, 2].
+
+    It takes floats, and any length above 0.
+    """
+    require(x.rank >= 1 and dims.less(0, x.shape[-1]), "expected [..., length], not {}", x.type)
+    return ValueType(common_dtype(x, among=dtypes.FLOATS), (*x.shape[:-1], x.shape[-1] // 2 + 1, 2))
+
+
+@real_fourier_transform.decomposes
+def _(x: Value) -> Value:
+    spectrum = fourier_transform(fit_axis(expand_dims(x, x.rank), x.rank, 2))
+    return narrow(spectrum, x.rank - 1, 0, x.shape[-1] // 2 + 1)
 
 
 def fit_axis(x: Value, axis: int, size: Dim) -> Value:

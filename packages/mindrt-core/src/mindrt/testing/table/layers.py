@@ -116,6 +116,12 @@ CASES = (
         _transformed,
     ),
     Case(
+        op.real_fourier_transform,
+        FLOATS,
+        lambda draw: [sample(draw(3, 7)), sample(draw(2, 3, 12)).fixed()],
+        lambda x: _transformed(np.stack([x, 0 * x], axis=-1), inverse=False)[..., : x.shape[-1] // 2 + 1, :],
+    ),
+    Case(
         op.suppress_overlaps,
         {FLOAT32},
         lambda draw: [sample(draw(2, 20, 4), draw(2, 3, 20), draw.of(0.1), draw.of(-0.5), limit=n) for n in (5, 20)],

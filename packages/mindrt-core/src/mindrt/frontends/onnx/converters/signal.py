@@ -21,9 +21,12 @@ def _complex(x: Value) -> Value:
 
 
 def _transform(x: Value, length: Dim, inverse: bool, onesided: bool) -> Value:
-    """Along the last axis of complex signals. `onesided` means that the result, or the input if `inverse`, is real."""
+    """Along the last axis but one. `onesided` means that the input, or the result if `inverse`, is real."""
     axis = x.rank - 2
     require(dims.less(0, length), "the length of a transform must be positive")
+    if onesided and not inverse and x.shape[-1] == 1:
+        return op.real_fourier_transform(op.fit_axis(op.squeeze(x, -1), axis, length))
+    x = _complex(x)
     if inverse and onesided:
         return op.narrow(op.fourier_transform(op.whole_spectrum(x, length), inverse=True), axis + 1, 0, 1)
     spectrum = op.fourier_transform(op.fit_axis(x, axis, length), inverse=inverse)
@@ -37,7 +40,7 @@ def fourier_transform_along(
     axis = op.positive_axis(axis, x.rank)
     require(axis != x.rank - 1, "the last axis of {} holds the parts of complex numbers, and is no signal", x.type)
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    signals = op.move_axis(_complex(x), axis, -2)
+    signals = op.move_axis(x, axis, -2)
     return op.move_axis(_transform(signals, dim_of(length) if length else usual, inverse, onesided), -2, axis)
 
 
@@ -66,7 +69,7 @@ def short_time_transform(
     frames = op.take(signal, op.add(starts, op.iota(size=size)), axis=1)
     if window:
         frames = op.multiply(frames, op.reshape(window, shape=(size, 1)))
-    return _transform(_complex(frames), size, False, onesided)
+    return _transform(frames, size, False, onesided)
 
 
 def _cosine_window(size: Value, coefficients: Sequence[float], periodic: bool, dtype: DType) -> Value:
