@@ -260,9 +260,9 @@ def _describe(site: Site) -> list[Description]:
         most_padded = 1 << (2 * length - 2).bit_length() if may_be_padded else length
         radices = (4, 2) if own is None else own
     numbers = 2 * (most_padded + (length + 1) * is_real + (length + 2 * most_padded) * may_be_padded)
-    is_kept = isinstance(numbers, int) and isinstance(most_padded, int) and most_padded <= _LONGEST_IN_SCRATCH
+    is_kept = isinstance(most_padded, int) and most_padded <= _LONGEST_IN_SCRATCH
     memory: Memory
-    if is_kept:
+    if is_kept and isinstance(numbers, int):
         memory = Held(np.zeros(numbers, f"f{element.itemsize}"), element)
     else:
         memory = site.workspace(element, (numbers,)).memory

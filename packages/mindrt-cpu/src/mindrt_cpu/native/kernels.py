@@ -10,7 +10,6 @@ import numpy as np
 from mindrt.backend import LoopNest, loops
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.loops.nests import describe_loops
-from mindrt_cpu.native.loops.scatter import Scatter
 from mindrt_cpu.native.program import Description, Role, compile_call
 from mindrt_cpu.native.recipes import RECIPES, recipe_for
 from mindrt_cpu.native.site import Frame, Site
@@ -57,7 +56,7 @@ class NativeKernel(TapeKernel):
         """Each description, and the steps by whose numbers it names a check that fails."""
         if not self._nests:
             for it in RECIPES[frame.node.operator].describe(Site(frame)):
-                yield it, [replace(it.check, origins=frame.node.origins)] if isinstance(it, Scatter) else []
+                yield it, [replace(it.check, origins=frame.node.origins)] if hasattr(it, "check") else []
         for nest in self._nests:
             if nest.anchor:
                 site = Site(frame, nest)

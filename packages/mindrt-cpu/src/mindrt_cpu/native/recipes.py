@@ -2,7 +2,7 @@
 
 from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
-from mindrt_cpu.native import fourier, recurrent, suppression
+from mindrt_cpu.native import fourier, recurrent, regions, suppression
 from mindrt_cpu.native.loops import caches, lines, scatter
 from mindrt_cpu.native.products import (
     byte_blocks,
@@ -28,6 +28,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.packed_attention: packed_attention.RECIPE,
     op.write_rows: caches.RECIPE,
     op.scatter_along_axis: scatter.RECIPE,
+    op.resample_regions: regions.RECIPE,
     op.fourier_transform: fourier.RECIPE,
     op.real_fourier_transform: fourier.RECIPE,
     op.suppress_overlaps: suppression.RECIPE,
