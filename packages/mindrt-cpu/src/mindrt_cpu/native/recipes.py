@@ -2,7 +2,7 @@
 
 from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
-from mindrt_cpu.native import fourier, recurrent, regions, suppression
+from mindrt_cpu.native import recurrent, suppression
 from mindrt_cpu.native.loops import caches, lines, scatter
 from mindrt_cpu.native.products import (
     byte_blocks,
@@ -14,8 +14,9 @@ from mindrt_cpu.native.products import (
     rotated,
     thin_attention,
 )
+from mindrt_cpu.native.signals import fourier
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.windows import methods, rounded
+from mindrt_cpu.native.windows import methods, regions, rounded
 from mindrt_cpu.native.windows import paired as paired_windows
 
 RECIPES: dict[Operator, Recipe] = {

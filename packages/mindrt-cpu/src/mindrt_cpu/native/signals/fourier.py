@@ -16,11 +16,11 @@ import numpy as np
 
 from mindrt.backend import Dim, dims
 from mindrt.backend import operators as op
-from mindrt_cpu.native.butterflies import CHECKPOINT_POINTS, RADICES, Complex, Points, transform
 from mindrt_cpu.native.codegen import FLOAT64, Index, Type, Value, ceil_divide, maximum, minimum, select
 from mindrt_cpu.native.codegen.elementary import from_library
 from mindrt_cpu.native.products.panels import copy_transposed
 from mindrt_cpu.native.program import Description, Held, KernelCode, Memory, Passed
+from mindrt_cpu.native.signals.butterflies import CHECKPOINT_POINTS, RADICES, Complex, Points, transform
 from mindrt_cpu.native.site import Recipe, Site
 
 _LONGEST_IN_LANES = 4096
