@@ -42,6 +42,17 @@ def test_a_carried_tensor_is_neither_fed_nor_returned(options):
     assert {name: state[name].tolist() for name in state} == {"total": [17, 34]}
 
 
+def test_repeated_runs_take_the_short_way(monkeypatch):
+    model = mindrt.load(summing())
+    state = started(model)
+    for _ in range(3):
+        model.run(X, state=state)
+    before = state.copy()
+    monkeypatch.setattr(mindrt.Model, "_serve", raiser(AssertionError()))
+    assert {name: it.tolist() for name, it in model.run(X, state=state).items()} == {"output_0": [-14, -28]}
+    assert (before["total"].tolist(), state["total"].tolist()) == ([13, 26], [14, 28])
+
+
 def test_it_stays_on_the_device():
     probe = Probe()
     model = probe.load(summing())

@@ -177,8 +177,12 @@ class Model:
             turn = self._turn_on(state)
             try:
                 turn.begin()
-                request = self._request(feeds, outputs, observers, to_host, turn)
-                results = self._serve(request, self._runner.open(timeout))
+                is_plain = outputs is None and timeout is None and to_host and not observers
+                direct = self._served().direct if is_plain else None
+                results = turn.run_directly(direct, feeds) if direct else None
+                if results is None:
+                    request = self._request(feeds, outputs, observers, to_host, turn)
+                    results = self._serve(request, self._runner.open(timeout))
                 turn.commit()
                 return results
             finally:

@@ -17,6 +17,7 @@ from mindrt.hooks.observer import Observer
 from mindrt.ir import Sizes
 from mindrt.ir.caches import FILLED, MARKS, OUTGROWN
 from mindrt.ir.signature import Signature
+from mindrt.serving.direct import ShortWay
 from mindrt.serving.feeds import to_device
 from mindrt.serving.rooms import Room, Rooms, capacities_for
 from mindrt.serving.runner import Division, Result, Runner
@@ -73,6 +74,21 @@ class Turn:
             name = next(name for name in feeds if name in follows)
             raise InputError(f"input {name!r} is carried by the state, so it cannot be fed too.")
         return {**feeds, **follows}
+
+    def run_directly(self, way: ShortWay, feeds: Mapping[str, object]) -> dict[str, Result] | None:
+        """By a model's short way, whose arrays are NumPy's and count against no limit. None if that declines."""
+        follows = self.carrying.follows
+        if self.carrying.caches or type(feeds) is not dict or not follows.keys().isdisjoint(feeds):
+            return None
+        before = self._before.tensors
+        if not (results := way.run({**feeds, **{name: tensor.array for name, tensor in before.items()}})):
+            return None
+        after = {}
+        for name, output in follows.items():
+            array = results[output]
+            after[name] = DeviceTensor(array, array.dtype, array.shape, before[name].device)
+        self._after = Snapshot(after)
+        return {name: results[name] for name in self.carrying.returned}
 
     def run(self, order: Order, choose: Choose, context: OpContext) -> list[Result]:
         caches = self.carrying.caches
