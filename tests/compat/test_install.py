@@ -105,6 +105,7 @@ def test_the_type_helper_agrees_with_onnxruntimes():
         assert TypeHelper.torch_type_to_numpy_type(dtype) == theirs.torch_type_to_numpy_type(dtype)
 
 
+@pytest.mark.slow
 def test_onnxruntimes_quantiser_still_works_and_calibrates_on_mindrt(tmp_path):
     pytest.importorskip("onnxruntime")
     program = """
@@ -154,7 +155,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("way", ["install", "--exec"])
+@pytest.mark.parametrize("way", [pytest.param("install", marks=pytest.mark.slow), "--exec"])
 def test_a_spawned_worker_inherits(way, bare_python, path, tmp_path):
     (tmp_path / "app.py").write_text(APP)
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.hidden_has_run = True")

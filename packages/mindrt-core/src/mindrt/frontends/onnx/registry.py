@@ -133,7 +133,8 @@ def _as_annotated(given: object, annotation: object, what: str) -> object:
                 return given
             raise ModelError(f"{what} must be one of {', '.join(map(repr, arguments))}, not {given!r}.")
         if isinstance(given, tuple) and origin in (tuple, Sequence):
-            return tuple(_as_annotated(element, arguments[0], what) for element in given) if arguments else given
+            is_open = not arguments or arguments[0] is object
+            return given if is_open else tuple(_as_annotated(element, arguments[0], what) for element in given)
         if isinstance(given, int) and origin in (bool, float):
             return origin(given)
         if isinstance(given, int) and origin is np.dtype:

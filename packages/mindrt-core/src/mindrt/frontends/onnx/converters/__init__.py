@@ -5,6 +5,7 @@ from mindrt.frontends.onnx.converters import (  # noqa: F401
     arithmetic,
     attention,
     categories,
+    classical,
     control,
     creation,
     detection,
