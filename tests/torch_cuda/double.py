@@ -16,7 +16,7 @@ It keeps two rules of Torch 2.11 as well:
 - After a capture that could not be ended, the allocator of pinned memory goes on recording: it refuses the pool to any
   other capture, and asks the failed graph about each allocation.
 
-With `computes` off, generated kernels and replays are only counted, so that models of full size can be run.
+With `computes` off, products, generated kernels and replays are only counted, so that models of full size can be run.
 """
 
 import itertools
@@ -163,6 +163,11 @@ class Graph:
                 args, kwargs = tree_map_only(partial, lambda pointer: pointer(), arguments)
                 for kept, fresh in zip(results, _tensors(function(*args, **kwargs)), strict=False):
                     kept.copy_(fresh)
+
+
+def _uncomputed_product(*operands):
+    a, b = operands[-2:]
+    return a.new_full((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), torch.nan)
 
 
 def _tensors(tree):
@@ -350,6 +355,7 @@ class Gpu:
             self.wait(self.stream, self.stream.seen[self.stream])
         if name in _PRODUCTS:
             self._use_workspace()
+            function = function if self.computes else _uncomputed_product
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         return self.launch(function, args, kwargs, _tensors(args[0] if in_place else kwargs.get("out")))
 

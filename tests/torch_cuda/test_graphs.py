@@ -49,6 +49,14 @@ def test_a_kernel_of_torch_fixes_only_its_own_sizes(cuda):
     assert "2 captured, each for a range of shapes at one batch" in model.explain()
 
 
+def test_few_rows_are_rounded_further_than_many(double):
+    double.computes = False
+    model = load(layers(), triton=True)
+    for length in (65, 100, 128, 129, 160, 161, 192):
+        run(model, [np.zeros((length, 8), np.float32)])
+    assert (model.stats().captures, double.counts["replays"]) == (3, 4)
+
+
 def test_the_difference_of_two_sizes_keeps_its_room(cuda):
     def new_rows(past, total):
         rows = op.cast(op.iota(size=dims.maximum(LENGTH - BATCH, 0)), past.dtype)

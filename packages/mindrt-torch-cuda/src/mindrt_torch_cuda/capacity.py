@@ -1,14 +1,20 @@
 """Chooses the sizes for which a CUDA graph is captured, so that it also serves many smaller ones."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache, partial
+from typing import TypeAlias
 
 from mindrt.backend import Sizes, Symbol, dims
 from mindrt_torch_cuda.step import Step
 
+Numbers: TypeAlias = tuple[int, ...]
+"""One for each symbol."""
+
 _MOST_REMEMBERED = 256
 _SHORTEST_CACHE = 256
 """A state's cache will soon have grown, so its first graph is for so many rows."""
+_FREE_ROWS = 128
+"""A product of up to so many rows is about one of cuBLAS's tiles high, so its surplus costs less than more captures."""
 
 
 def round_up(size: int) -> int:
@@ -28,19 +34,18 @@ class Capacities:
     def __init__(self, step: Step, symbols: Sequence[Symbol], growing: Container[Symbol]) -> None:
         self.symbols = tuple(symbols)
         self._step = step
-        self._roundings = [_rounding(symbol, step, growing) for symbol in symbols]
-        self._doubling = [index for index, it in enumerate(self._roundings) if it not in (int, round_up)]
+        self._growing = growing
+        self._exact = frozenset(step.exact)
+        self._wasteful = dims.symbols_of(step.wasteful)
         # Many shapes share a capacity, and with it the values of its expressions.
         self._sizes_at = lru_cache(_MOST_REMEMBERED)(partial(_bound, self.symbols))
 
     def of(self, sizes: Sizes) -> Sizes:
         numbers = sizes.of(self.symbols)
-        rounded = tuple(
-            int(min(rounding(number), symbol.bounds[1]))
-            for symbol, number, rounding in zip(self.symbols, numbers, self._roundings, strict=True)
-        )
-        # The difference of two sizes, such as the new rows of a cache, survives if the greater is rounded further.
-        for trial in (rounded, *(_with(rounded, index, 2 * rounded[index]) for index in self._doubling)):
+        rounded = tuple(self._rounded(symbol, sizes[symbol], finely=False) for symbol in self.symbols)
+        if max(self._sizes_at(rounded).of(self._step.wasteful), default=0) > _FREE_ROWS:
+            rounded = tuple(self._rounded(symbol, sizes[symbol], finely=True) for symbol in self.symbols)
+        for trial in (rounded, *self._doubled(rounded)):
             if self._serves(trial, sizes):
                 return self._sizes_at(trial)
         # Not every size grows with every symbol: what is left of a table of fixed length shrinks.
@@ -50,24 +55,29 @@ class Capacities:
                 numbers = trial
         return self._sizes_at(numbers)
 
-    def _serves(self, numbers: tuple[int, ...], sizes: Sizes) -> bool:
-        if any(number > symbol.bounds[1] for symbol, number in zip(self.symbols, numbers, strict=True)):
-            return False
+    def _rounded(self, symbol: Symbol, size: int, *, finely: bool) -> int:
+        if symbol in self._exact:
+            return size
+        if symbol in self._wasteful:
+            size = round_up(size) if finely else round_to_power(size)
+        else:
+            size = round_to_power(max(size, _SHORTEST_CACHE) if symbol in self._growing else size)
+        return int(min(size, symbol.bounds[1]))
+
+    def _doubled(self, numbers: Numbers) -> Iterator[Numbers]:
+        """The difference of two sizes, such as the new rows of a cache, survives if the greater is rounded further."""
+        for index, symbol in enumerate(self.symbols):
+            if symbol not in self._exact and symbol not in self._wasteful and 2 * numbers[index] <= symbol.bounds[1]:
+                yield _with(numbers, index, 2 * numbers[index])
+
+    def _serves(self, numbers: Numbers, sizes: Sizes) -> bool:
         capacity, step = self._sizes_at(numbers), self._step
         return sizes.of(step.exact) == capacity.of(step.exact) and all(sizes[it] <= capacity[it] for it in step.limits)
 
 
-def _rounding(symbol: Symbol, step: Step, growing: Container[Symbol]) -> Callable[[int], int]:
-    if symbol in step.exact:
-        return int
-    if symbol in dims.symbols_of(step.wasteful):
-        return round_up
-    return (lambda size: round_to_power(max(size, _SHORTEST_CACHE))) if symbol in growing else round_to_power
-
-
-def _with(numbers: tuple[int, ...], index: int, number: int) -> tuple[int, ...]:
+def _with(numbers: Numbers, index: int, number: int) -> Numbers:
     return (*numbers[:index], number, *numbers[index + 1 :])
 
 
-def _bound(symbols: Sequence[Symbol], numbers: Sequence[int]) -> Sizes:
+def _bound(symbols: Sequence[Symbol], numbers: Numbers) -> Sizes:
     return Sizes(zip(symbols, numbers, strict=True))

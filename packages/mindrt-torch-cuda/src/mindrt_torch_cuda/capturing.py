@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeAlias, TypeVar
 
 import torch
@@ -25,10 +25,14 @@ class Capturer:
         self.device = device
         # Streams of high priority come from a set of their own, so that no upload is queued on one during a capture.
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(device):
-            self._workspaces = torch.cuda.MemPool()
         self._abandoned: list[torch.cuda.CUDAGraph] = []
         """Torch's allocator of pinned memory goes on asking a graph whose capture could not be ended."""
+
+    @cached_property
+    def _workspaces(self) -> torch.cuda.MemPool:
+        # Made for the first capture, so that an allocator without pools costs only the graphs.
+        with torch.cuda.device(self.device):
+            return torch.cuda.MemPool()
 
     def capture(self, work: Callable[[], T], pool: Pool) -> tuple[torch.cuda.CUDAGraph, T]:
         """A graph of what `work` queues, none of which runs yet, and what `work` returns.
