@@ -13,8 +13,12 @@ endif
 DEMO_READY := .venvs/demo/ready-$(subst /,-,$(PYTHON))
 # The GPU targets install nothing: they use the Torch and Triton that $(PYTHON) has.
 SOURCES := $(subst $(SPACE),:,$(wildcard $(CURDIR)/packages/*/src))
+ON_GPU := PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON)
+# The most telling come first, since time on a GPU may end at any moment.
+GPU_TESTS := $(addprefix tests/torch_cuda/test_,$(addsuffix .py,models cuda graphs triton precision devices)) \
+	tests/onnx/test_edge_cases.py tests/torch_cuda/test_conformance.py
 
-.PHONY: demo test test-all bench test-gpu bench-gpu clean
+.PHONY: demo test test-all bench check-gpu test-gpu bench-gpu clean
 
 demo: $(DEMO_READY)
 	.venvs/demo/bin/python examples/demo.py
@@ -29,11 +33,14 @@ test-all: test
 bench: $(TOX)
 	$(TOX) run -e bench -- $(ARGS)
 
+check-gpu: .venvs/gpu/ready
+	$(ON_GPU) -m benchmarks.gpu_check $(ARGS)
+
 test-gpu: .venvs/gpu/ready
-	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m pytest -m gpu tests/torch_cuda tests/onnx/test_edge_cases.py $(ARGS)
+	$(ON_GPU) -m pytest -m gpu $(GPU_TESTS) $(filter-out $(GPU_TESTS),$(wildcard tests/torch_cuda/test_*.py)) $(ARGS)
 
 bench-gpu: .venvs/gpu/ready
-	PYTHONPATH=$(CURDIR)/.venvs/gpu:$(SOURCES) $(PYTHON) -m benchmarks gpu $(ARGS)
+	$(ON_GPU) -m benchmarks gpu $(ARGS)
 
 clean:
 	rm -rf .venvs .tox

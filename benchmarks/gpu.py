@@ -4,16 +4,18 @@ A request goes from host input to the first token's or the pooled vector on the 
 caches. `--device torch-cpu` is a dry run of this code, whose figures mean nothing.
 """
 
+import operator
 import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
 
-from benchmarks.processes import Remote, take_turns
+from benchmarks.processes import Remote, Result, take_turns
 from benchmarks.section import Settings, Table
 
 SIZES = {"minilm": 128, "bert": 128, "resnet50": 224}
@@ -32,14 +34,24 @@ def _open(cache: str, *arguments: object) -> Callable[..., object]:
     return Engine(*arguments)
 
 
+def _side_by_side(calls: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return dict(zip(calls, threads.map(operator.call, calls.values()), strict=True))
+
+
 @contextmanager
 def _engines(names: Sequence[str], model: str, device: str, size: int, changing: bool) -> Iterator[dict[str, Remote]]:
     with ExitStack() as stack:
         caches = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in names}
-        yield {
-            name: stack.enter_context(Remote(_open, cache, name, model, device, size, changing))
-            for name, cache in caches.items()
-        }
+        # Importing Torch and building the model are not measured, and so can be done side by side.
+        yield _side_by_side(
+            {
+                name: lambda name=name: stack.enter_context(
+                    Remote(_open, caches[name], name, model, device, size, changing)
+                )
+                for name in names
+            }
+        )
 
 
 def _faults(workload: str, reports: Mapping[str, dict], peer: str) -> list[str]:
@@ -79,20 +91,30 @@ def _changing_lengths(settings: Settings, dry: bool) -> Table:
     count, longest = (6, _DRY_SIZE) if dry else (60 if settings.quick else 300, 512)
     shapes = [(1, length) for length in np.random.default_rng(0).integers(4, longest + 1, count).tolist()]
     with _engines((OURS, COMPILED, GRAPHED), "minilm", settings.device, longest, changing=True) as engines:
-        started = {name: engine([(1, longest // 4)], 0) for name, engine in engines.items()}
+        started = _side_by_side({name: partial(engine, [(1, longest // 4)], 0) for name, engine in engines.items()})
         # reduce-overhead records a shape at its second coming, so the last two passes are warm.
         played = take_turns({name: partial(engine, shapes) for name, engine in engines.items()}, 5)
     table = Table(
         f"GPU: MiniLM on {count} lengths from 4 to {longest}, float16, ms a request",
-        ("Engine", "First pass, mean", "First pass, slowest", "Warm, mean", "Device MB", "Compilations"),
+        (
+            "Engine",
+            "First pass, mean",
+            "Against 'default'",
+            "First pass, slowest",
+            "Warm, mean",
+            "Device MB",
+            "Compilations",
+        ),
         note=f"On {started[OURS]['processor']}, after one request. 'default' is torch.compile's default mode.",
         faults=_faults(STREAM, {name: turns[-1] for name, turns in played.items()}, COMPILED),
     )
     for name, (first, *_, before_last, last) in played.items():
         cold, warm = first["seconds"], before_last["seconds"] + last["seconds"]
         compiles = last["compiles"] - started[name]["compiles"] if name == OURS else None
-        times = (1e3 * seconds for seconds in (statistics.mean(cold), max(cold), statistics.mean(warm)))
-        table.rows.append((name, *times, last["megabytes"], compiles))
+        mean, *others = (1e3 * seconds for seconds in (statistics.mean(cold), max(cold), statistics.mean(warm)))
+        table.rows.append(
+            (name, mean, sum(played[COMPILED][0]["seconds"]) / sum(cold), *others, last["megabytes"], compiles)
+        )
     return table
 
 
