@@ -22,6 +22,7 @@ from mindrt.backend import (
     Recording,
     RunControl,
     Sizes,
+    Value,
     ValueType,
     dims,
     dtypes,
@@ -83,7 +84,7 @@ class ReplayedSequence(Kernel):
         self._graphs = graphs
         self._remark = remark
         self._sequence = StepSequence(queue, recording)
-        layouts = {}
+        layouts: dict[Value, Layout] = {}
         for node, _ in recording.steps:
             read, written = layouts_of(node)
             layouts.update(zip((*node.inputs, *node.outputs), (*read, *written), strict=True))
