@@ -20,7 +20,7 @@ SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+@pytest.fixture(params=[75, 80, pytest.param(90, marks=slow)], ids="sm_{}".format)
 def capability(request, double):
     double.properties.major, double.properties.minor = divmod(request.param, 10)
     return request.param
