@@ -79,3 +79,18 @@ def test_minilm_compiles_nothing_for_200_shapes():
             for length in range(1, 51):
                 assert model.run(zoo.feeds("minilm", batch, length))["last_hidden_state"].shape == (batch, length, 384)
         assert model.stats().compiles == compiles
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_that_is_carried_stays_right():
+    path = zoo.path("silero")
+    peer = onnxruntime_session(path, threads=1)
+    model = mindrt.load(path)
+    memory = zoo.feeds("silero")["state"]
+    state = model.new_state({"state": "stateN"}, initial={"state": memory})
+    for seed in range(20):
+        feeds = zoo.feeds("silero", seed=seed)
+        del feeds["state"]
+        expected, memory = peer({**feeds, "state": memory})
+        assert zoo.error(model.run(feeds, state=state)["output"], expected) <= 1e-4
+    assert zoo.error(state["state"], memory) <= 1e-4
