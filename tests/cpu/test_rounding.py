@@ -189,6 +189,28 @@ def test_each_row_is_on_its_own(kind):
         np.testing.assert_array_equal(run(x[rows]), together[rows])
 
 
+def encoder_layer(x, mask):
+    projected = op.matmul(x, normal(64, 64) / 8)
+    heads = op.transpose(op.reshape(projected, shape=(*x.shape[:2], 2, 32)), permutation=(0, 2, 1, 3))
+    return op.matmul(op.attention(heads, heads, heads, mask, scale=0.1), normal(32, 40))
+
+
+@pytest.mark.parametrize(
+    ("tiles", "attention"), [("avx512-bf16", "computes in bfloat16"), ("avx2", "stays float32: guarded has no int8")]
+)
+def test_a_sentence_is_the_same_alone_and_padded_in_a_batch(tiles, attention):
+    types = "float32[b, m, 64]", "bool[b, 1, 1, m]"
+    run = runner(encoder_layer, *types, precision="int8", tiles=tiles)
+    assert run.explain().count("computes in int8") == 2 and attention in run.explain()
+    lengths = np.array([40, 2, 7, 17])
+    x, mask = normal(4, 40, 64, seed=1), np.arange(40) < lengths.reshape(4, 1, 1, 1)
+    together = run(x, mask)
+    assert error(together, runner(encoder_layer, *types, tiles=tiles)(x, mask)) < 2 * ERROR
+    for row, length in enumerate(lengths):
+        alone = run(x[row : row + 1, :length], np.ones((1, 1, 1, length), bool))
+        np.testing.assert_array_equal(alone[0], together[row, :, :length])
+
+
 def with_one(weights, number):
     weights[3, 4] = number
     return weights

@@ -25,6 +25,12 @@ def why_float32(node: Node, dtype: DType) -> str | None:
     return None
 
 
+def second_choice(node: Node, dtype: DType | None) -> DType | None:
+    """Attention has no weights to round to bytes. Next to their error, that of bfloat16 does not show."""
+    is_attention = node.operator.factors == 3 and node.output.dtype == dtypes.FLOAT32
+    return dtypes.BFLOAT16 if is_attention and dtype == dtypes.INT8 else None
+
+
 def narrowed_twin(product: Node, half: DType) -> Node:
     """The node that `add_conversions` would make of a product, to ask a device about. Its weights are all zero."""
 

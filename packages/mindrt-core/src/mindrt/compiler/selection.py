@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from mindrt import operators as op
-from mindrt.compiler.precision import add_conversions, narrowed_twin, why_float32
+from mindrt.compiler.precision import add_conversions, narrowed_twin, second_choice, why_float32
 from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import Declined, Kernel
 from mindrt.errors import UnsupportedError
@@ -92,6 +92,9 @@ class Selector:
         narrowing = self._narrowing(node, may_convert)
         if isinstance(narrowing, Narrowing):
             return replace(info, compute_dtype=self._precision, narrowing=narrowing)
+        wider = second_choice(node, self._precision)
+        if wider is not None and self._device.narrowing(node, wider) is Narrowing.IN_KERNEL:
+            return replace(info, compute_dtype=wider, narrowing=Narrowing.IN_KERNEL)
         note = STAYS_FLOAT32 + narrowing.reason.replace(";", ",") if narrowing else ""
         return self._declines(self._device, node) or replace(info, note=note)
 

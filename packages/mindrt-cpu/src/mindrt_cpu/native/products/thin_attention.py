@@ -182,7 +182,11 @@ def _sharing_queries(site: Site) -> Dim:
 
 
 def _most_thin_queries(site: Site) -> int:
-    return site.target.panel_width // 2 if all(1 in it.strides[2:] for it in site.operands[1:3]) else 0
+    query, key, value, *_ = site.operands
+    most = site.target.panel_width // 2 if 1 in key.strides[2:] and 1 in value.strides[2:] else 0
+    group = query.shape[1] // key.shape[1]
+    # The two kernels round differently, and bytes magnify that. A short sentence must not change by being padded.
+    return min(most, group) if site.options.precision == "int8" and isinstance(group, int) else most
 
 
 def _describe(site: Site) -> list[Description]:
