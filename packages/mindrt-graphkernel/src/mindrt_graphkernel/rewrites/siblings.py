@@ -45,7 +45,7 @@ class _Layer:
 
     @property
     def width(self) -> int:
-        return self.weights[1].shape[_COLUMN_AXES[self.product.operator][1]]
+        return int(self.weights[1].shape[_COLUMN_AXES[self.product.operator][1]])
 
     @property
     def kin(self) -> Hashable:
