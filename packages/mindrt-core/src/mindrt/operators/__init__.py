@@ -3,10 +3,10 @@
 Used as `from mindrt import operators as op`. Axes count from the front, and operands never change dtype by themselves.
 """
 
+from typing import TYPE_CHECKING
+
 from mindrt.ir.intrinsics import deferred, read_shape, read_sizes, sizes
-from mindrt.ir.vocabulary import Vocabulary
-from mindrt.operators import patterns
-from mindrt.operators.boxes import *
+from mindrt.lazy import on_first_use
 from mindrt.operators.caches import *
 from mindrt.operators.contraction import *
 from mindrt.operators.control import *
@@ -14,7 +14,6 @@ from mindrt.operators.detection import *
 from mindrt.operators.draws import *
 from mindrt.operators.elementwise import *
 from mindrt.operators.groups import *
-from mindrt.operators.images import *
 from mindrt.operators.indexing import *
 from mindrt.operators.linear import *
 from mindrt.operators.movement import *
@@ -27,8 +26,6 @@ from mindrt.operators.resampling import *
 from mindrt.operators.rules import *
 from mindrt.operators.sampling import *
 from mindrt.operators.signal import *
-from mindrt.operators.small_numbers import *
-from mindrt.operators.text import *
 from mindrt.operators.windows import *
 
 __all__ = [
@@ -58,7 +55,7 @@ __all__ = [
     "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts", "with_size",
 ]  # fmt: skip
 
-# For what only the host holds: strings, boxes and the smallest numbers.
+# For what only the host holds: strings, boxes and the smallest numbers. A saved program seldom needs them.
 __all__ += [
     "BOXED_DTYPES", "Vocabulary", "box_element", "box_erased", "box_inserted", "box_is_present", "box_joined",
     "box_kind", "box_length", "box_maps", "box_optional", "box_rows", "box_sequence", "change_case", "continue_cache",
@@ -66,3 +63,12 @@ __all__ += [
     "match_pattern", "parse_numbers", "patterns", "rank_strings", "real_fourier_transform", "split_strings", "to_small",
     "tokenize", "unbox", "unbox_any", "unbox_map", "write_rows",
 ]  # fmt: skip
+
+if TYPE_CHECKING:
+    from mindrt.operators.for_the_host import *
+else:
+    __getattr__ = on_first_use(__name__, dict.fromkeys(__all__, "mindrt.operators.for_the_host:"))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

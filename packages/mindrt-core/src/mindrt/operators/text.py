@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+import mindrt.operators.patterns as patterns
 from mindrt.ir import DType, Value, ValueType, constant, dtypes, new_size, operator, require
 from mindrt.ir.vocabulary import Vocabulary
-from mindrt.operators import patterns
 from mindrt.operators.elementwise import add, equal, is_nan, less_equal, where
 from mindrt.operators.indexing import take
 from mindrt.operators.movement import full

@@ -17,7 +17,6 @@ from mindrt.ir import Array, Check, Demand, DType, Expression, Layout, Origin, V
 from mindrt.ir.caches import Cache
 from mindrt.ir.seeds import Seeds
 from mindrt.ir.signature import ContainerType, Signature, TensorType
-from mindrt.ir.vocabulary import Vocabulary
 from mindrt.program import rows, table
 from mindrt.program.encoding import Form, Makers
 from mindrt.program.sizes_kernel import SizesKernel
@@ -49,6 +48,8 @@ def archiver_of(device: DeviceContext) -> KernelArchiver:
 
 def forms_for(program: Program) -> Callable[[object], Form | None]:
     """How an `Encoder` writes this program and all within it. It raises `UnsupportedError` if that cannot be done."""
+    from mindrt.ir.vocabulary import Vocabulary
+
     family = dict.fromkeys(program.family())
     places = _archive_kernels(family)
 
@@ -90,7 +91,7 @@ def makers_for(devices: Mapping[str, DeviceContext]) -> Makers:
         "archive": lambda device, saved: archiver_of(device).open(saved),
         "kernel": lambda kernels, place: kernels[place],
         "seeds": Seeds,
-        "vocabulary": Vocabulary,
+        "vocabulary": _vocabulary,
         "container": ContainerType,
         "sizes": SizesKernel,
         "device": devices.__getitem__,
@@ -128,6 +129,12 @@ def _plain_fact(fact: object) -> object:
 
 def _upload_weight(array: Array | None, dtype: DType, shape: tuple[int, ...], device: DeviceContext) -> DeviceTensor:
     return DeviceTensor(None if array is None else device.upload(array), dtype, shape, device)
+
+
+def _vocabulary(keys: Array) -> object:
+    from mindrt.ir.vocabulary import Vocabulary
+
+    return Vocabulary(keys)
 
 
 def _saved_template(demands: Sequence[int | None], saved: Sequence[tuple[Key, Program]]) -> Template:

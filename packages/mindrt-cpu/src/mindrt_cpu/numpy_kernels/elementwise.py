@@ -60,7 +60,6 @@ kernel(op.where)(np.where)
 
 
 @kernel(op.convert)
-@kernel(op.convert_small)
 def convert(x: Array, *, dtype: DType) -> Array:
     return x.astype(dtype)
 
