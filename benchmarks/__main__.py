@@ -20,6 +20,7 @@ SECTIONS = {
     "scaling": True,
     "overheads": True,
     "other_types": True,
+    "trees": True,
     "serving": True,
     "torch_compile": True,
     "gpu": False,

@@ -26,11 +26,13 @@ from mindrt.operators.resampling import *
 from mindrt.operators.rules import *
 from mindrt.operators.sampling import *
 from mindrt.operators.signal import *
+from mindrt.operators.trees import *
 from mindrt.operators.windows import *
 
 __all__ = [
     "BYTES", "Activation", "Alignment", "Body", "Combine", "Geometry", "Outside", "Result", "Results", "Rounding",
-    "Sampling", "Seeds", "Steps", "absolute", "acos", "acosh", "add", "affine_grid", "any_type", "arange", "argmax",
+    "Sampling", "Seeds", "Steps", "Tally", "absolute", "acos", "acosh", "add", "affine_grid", "any_type", "arange",
+    "argmax",
     "argmin", "asin", "asinh", "atan", "atan2", "atanh", "attention", "average_pool", "banded_attention", "banded_mask",
     "bitwise_and", "bitwise_or", "bitwise_xor", "block_matmul", "branch", "broadcast_shapes", "broadcast_to", "cast",
     "ceil", "clamp_positions", "clip", "common_dtype", "concat", "cond", "convert", "convolution", "cos", "cosh",
@@ -41,7 +43,8 @@ __all__ = [
     "interpolate", "iota", "is_from_data", "is_nan", "layer_norm", "less", "less_equal", "linear_weight", "log",
     "log1p", "log_softmax", "logical_and", "logical_not", "logical_or", "loop", "lstm", "lstm_by_steps", "mask_scores",
     "matmul", "matrix_transpose", "max_pool", "max_pool_positions", "maximum", "minimum", "move_axis", "multiply",
-    "name_dtypes", "narrow", "negative", "nonzero", "not_equal", "overhang", "packed_attention", "pad", "pick",
+    "name_dtypes", "narrow", "negative", "no_votes", "nonzero", "not_equal", "overhang", "packed_attention", "pad",
+    "pick",
     "positive_axes", "positive_axis", "power", "python_call", "quantize", "random_normal", "random_uniform",
     "read_shape", "read_sizes", "recur", "reduce_max", "reduce_mean", "reduce_min", "reduce_product", "reduce_sum",
     "reinterpret", "relayout", "relu", "remainder", "repeat", "repeat_elements", "repeat_heads", "require_axes",
@@ -51,7 +54,8 @@ __all__ = [
     "scatter_along_axis", "shift_left", "shift_right", "sigmoid", "sign", "sin", "sinh", "size_ratio", "sizes",
     "slice_axis", "softmax", "softmax_or_zeros", "softplus", "sort", "source_coordinates", "split", "sqrt", "squeeze",
     "stack", "strided_slice", "subtract", "sum_pool", "suppress_overlaps", "take", "take_along_axis", "take_nearest",
-    "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution", "unfold",
+    "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution", "tree_votes",
+    "unfold",
     "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts", "with_size",
 ]  # fmt: skip
 

@@ -2,7 +2,7 @@
 
 from mindrt.backend import DType, Operator, dtypes
 from mindrt.backend import operators as op
-from mindrt_cpu.native import recurrent, suppression
+from mindrt_cpu.native import recurrent, suppression, trees
 from mindrt_cpu.native.loops import caches, lines, scatter
 from mindrt_cpu.native.products import (
     byte_blocks,
@@ -33,6 +33,7 @@ RECIPES: dict[Operator, Recipe] = {
     op.fourier_transform: fourier.RECIPE,
     op.real_fourier_transform: fourier.RECIPE,
     op.suppress_overlaps: suppression.RECIPE,
+    op.tree_votes: trees.RECIPE,
     **dict.fromkeys(lines.OPERATORS, lines.RECIPE),
     **dict.fromkeys(methods.OPERATORS, methods.RECIPE),
     **dict.fromkeys((op.lstm, op.gru, op.rnn), recurrent.RECIPE),

@@ -1,4 +1,4 @@
-"""Brings the trees of any of ONNX's three operators into the one form of `tree_votes`, whose only test is `<=`."""
+"""Brings the trees of any of ONNX's three operators into the one form of `op.tree_votes`, whose only test is `<=`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import numpy as np
 from mindrt import operators as op
 from mindrt.frontends.onnx.converters.classical.scores import are_within
 from mindrt.ir import Array, DType, Value, dtypes, require
-from mindrt.operators.trees import Tally, no_votes, tree_votes
 
 MOST_DEPTH = 2**16
 _MOST_VOTES = 2**28
@@ -52,7 +51,7 @@ class Votes:
 
 
 def tally(
-    rows: Value, roots: Array, branches: Branches, votes: Votes, *, leaves: int, targets: int, combine: Tally
+    rows: Value, roots: Array, branches: Branches, votes: Votes, *, leaves: int, targets: int, combine: op.Tally
 ) -> Value:
     """[rows, targets], with 0 for a target that gets no vote."""
     require(len(roots) > 0 and leaves > 0, "it has no trees")
@@ -61,7 +60,7 @@ def tally(
     require(are_within(branches.features, 0, 2**31), "a feature's number is out of range")
     features, thresholds, missing_left, children = _comparisons(branches, rows.dtype)
     first_targets, table = _bands(votes, leaves, targets, combine)
-    result = tree_votes(
+    result = op.tree_votes(
         rows,
         roots.astype(dtypes.INT32),
         features.astype(dtypes.INT32),
@@ -74,7 +73,7 @@ def tally(
         depth=_depth(children),
         combine=combine,
     )
-    return result if combine == "add" else op.where(op.equal(result, no_votes(combine, rows.dtype)), 0, result)
+    return result if combine == "add" else op.where(op.equal(result, op.no_votes(combine, rows.dtype)), 0, result)
 
 
 @np.errstate(over="ignore")
@@ -168,7 +167,7 @@ def _depth(children: Array) -> int:
     return depth
 
 
-def _bands(votes: Votes, leaves: int, targets: int, combine: Tally) -> tuple[Array, Array]:
+def _bands(votes: Votes, leaves: int, targets: int, combine: op.Tally) -> tuple[Array, Array]:
     """Each leaf's first target, and its votes from there on. A forest's span all classes, and a boosted tree's one."""
     require(are_within(votes.targets, 0, targets), "a vote is for none of the {} targets", targets)
     require(targets <= _MOST_VOTES, "it has {} targets, and the limit is {:,}", targets, _MOST_VOTES)
@@ -177,6 +176,6 @@ def _bands(votes: Votes, leaves: int, targets: int, combine: Tally) -> tuple[Arr
     width = int((votes.targets - firsts[votes.leaves]).max(initial=0)) + 1
     require(leaves * width <= _MOST_VOTES, "its leaves have room for more than {:,} votes", _MOST_VOTES)
     firsts = np.minimum(firsts, targets - width)
-    table = np.full((leaves, width), no_votes(combine, dtypes.FLOAT64), dtypes.FLOAT64)
+    table = np.full((leaves, width), op.no_votes(combine, dtypes.FLOAT64), dtypes.FLOAT64)
     getattr(np, combine).at(table, (votes.leaves, votes.targets - firsts[votes.leaves]), votes.weights)
     return firsts, table

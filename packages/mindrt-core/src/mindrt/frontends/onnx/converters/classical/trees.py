@@ -13,12 +13,11 @@ from mindrt.frontends.onnx.ranges import PositiveInt
 from mindrt.frontends.onnx.registry import ML, Floats, Ints, Strings, converter
 from mindrt.ir import Array, Value, constant, require
 from mindrt.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
-from mindrt.operators.trees import Tally
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 """In the order of TreeEnsemble's numbers, as `Transform` is."""
 
-_COMBINE: Mapping[Aggregate, Tally] = {"AVERAGE": "add", "SUM": "add", "MIN": "minimum", "MAX": "maximum"}
+_COMBINE: Mapping[Aggregate, op.Tally] = {"AVERAGE": "add", "SUM": "add", "MIN": "minimum", "MAX": "maximum"}
 _LEAF = -1
 _MODES: Mapping[object, int] = {"LEAF": _LEAF, **{test.name: test for test in Test if test != Test.BRANCH_MEMBER}}
 
