@@ -28,7 +28,7 @@ test: $(TOX)
 
 test-all: test
 	$(TOX) run-parallel --parallel 2 --parallel-no-spinner -e 'py{311,313}-{core,cpu},py{311,312,313}-graphkernel'
-	$(TOX) run -e slow
+	$(TOX) run -e slow,optimum
 
 bench: $(TOX)
 	$(TOX) run -e bench -- $(ARGS)
