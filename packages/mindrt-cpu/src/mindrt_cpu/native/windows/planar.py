@@ -31,7 +31,7 @@ _MOST_ROWS = 64
 """In a chunk."""
 _LEAST_WORK = 30_000
 _MOST_WORK = 30_000_000
-"""Both count the inputs that a chunk adds to totals."""
+"""Both count the inputs that a chunk copies, and those that it adds to totals."""
 _CHUNKS_PER_THREAD = 8
 
 
@@ -75,11 +75,9 @@ class Planar:
         extents = [k.size(self.image.batch), k.size(self.groups), *(span.count for span in outer)]
         extents.append(ceil_divide(last.count, _SEGMENT))
         rows = product(k.index(1), extents)
-        work = (
-            minimum(last.count, _SEGMENT)
-            * self.filters
-            * (lines * last.window if self.weights else lines + last.window)
-        )
+        width = minimum(last.count, _SEGMENT)
+        copied = lines * (width * self.stride + last.window)
+        work = copied + width * last.window * (lines * self.filters if self.weights else 1)
         least, most = (ceil_divide(k.index(it), work) for it in (_LEAST_WORK, _MOST_WORK))
         height = minimum(clamp(rows // (k.threads * _CHUNKS_PER_THREAD), least, most), _MOST_ROWS)
         (band,) = k.split(ceil_divide(rows, height))
