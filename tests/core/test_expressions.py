@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mindrt.errors import UnsupportedError
 from mindrt.ir import Sizes, Symbol, dims, float_dims
 from mindrt.ir.dtypes import FLOAT32
-from mindrt.ir.expressions import LARGEST_SIZE, Function, bounds_of, call
+from mindrt.ir.expressions import LARGEST_SIZE, SizeFunction, bounds_of, call
 from mindrt.ir.size_table import read_sizes, write_sizes
 
 SYMBOLS = [Symbol(name) for name in "abc"]
@@ -80,7 +80,7 @@ def test_a_table_holds_float_sizes_and_refuses_functions_without_a_definition():
     read = read_sizes(json.loads(json.dumps(rows)))
     assert Sizes({read[places[height]]: 50})[read[places[root]]] == 7
     with pytest.raises(UnsupportedError, match=r"min\(a\) cannot be saved"):
-        write_sizes([call(Function("min", abs, lambda bounds: bounds), height)])
+        write_sizes([call(SizeFunction("min", abs, lambda bounds: bounds), height)])
 
 
 def test_a_deep_size_with_shared_parts_needs_no_recursion():

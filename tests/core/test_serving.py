@@ -243,7 +243,7 @@ def test_a_slow_callback_does_not_delay_another_deadline(held):
 def test_a_worker_outlives_a_callback_that_exits(caplog):
     workers, done = Workers(1), threading.Event()
     for work in (sys.exit, done.set):
-        workers.add(type("Job", (), {"work": staticmethod(work)})())
+        workers.add(type("Task", (), {"work": staticmethod(work)})())
     assert done.wait(PATIENCE)
     assert "SystemExit" in caplog.text
 

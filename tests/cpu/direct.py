@@ -9,8 +9,8 @@ import numpy as np
 from mindrt_cpu.native.codegen import TYPES, ceil_divide, minimum
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.program import Buffer, Role, compile_call
-from mindrt_cpu.native.target import host_target
 from mindrt_cpu.native.walker import machinery
+from mindrt_cpu.runtime.host import host_target
 from mindrt_cpu.runtime.tape import Tape
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import mindrt
 from mindrt.backend import Builder, DeviceFactory, Symbol, ValueType, dtypes, hookimpl
 from mindrt_cpu.native.device import NativeDevice
-from mindrt_cpu.native.target import TARGETS
+from mindrt_cpu.runtime.target import TARGETS
 
 WIDTHS = [name for name, target in TARGETS.items() if not target.dot_dtype]
 """The targets that differ in their vectors and tiles."""

@@ -5,8 +5,8 @@ import pytest
 
 from mindrt import operators as op
 from mindrt_cpu.native.codegen.dots import left_bytes
-from mindrt_cpu.native.target import TARGETS, host_target
-from mindrt_cpu.runtime.host import TARGET_VARIABLE, can_run
+from mindrt_cpu.runtime.host import TARGET_VARIABLE, can_run, host_target
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu.guarded import draw
 from tests.cpu.test_rounding import ERROR, block_product, blocks, error, in_bytes, normal, runner
 

@@ -5,7 +5,7 @@ import pytest
 
 from mindrt import operators as op
 from mindrt.ir import constant, dtypes
-from mindrt_cpu.native.target import host_target
+from mindrt_cpu.runtime.host import host_target
 from tests.cpu.guarded import check, compare, load_both
 from tests.cpu.test_windows import SIZES, geometry, image, stored_channels_last, weights
 

@@ -17,7 +17,7 @@ from mindrt_cpu.native.cache import DiskCache
 from mindrt_cpu.native.jit import assembly, write_routine
 from mindrt_cpu.native.pool import Work
 from mindrt_cpu.native.residence import release_llvm
-from mindrt_cpu.native.target import host_target
+from mindrt_cpu.runtime.host import host_target
 from tests.cpu.direct import Map, buffer, mapped, record, run
 from tests.cpu.guarded import check
 

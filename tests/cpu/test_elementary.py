@@ -8,7 +8,8 @@ import pytest
 
 from mindrt_cpu.native.codegen import elementary
 from mindrt_cpu.native.jit import Compiler
-from mindrt_cpu.native.target import TARGETS, host_target
+from mindrt_cpu.runtime.host import host_target
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu.direct import FUNCTIONS, mapped
 
 REFERENCES = {

@@ -9,7 +9,7 @@ import pytest
 from mindrt import operators as op
 from mindrt.backend import RunControl, constant
 from mindrt_cpu.runtime import tape
-from mindrt_cpu.runtime.pool import Job, Pool
+from mindrt_cpu.runtime.pool import Pool, Sharing
 from tests.cpu.guarded import assert_same, graph_of, load_both, load_guarded
 from tests.cpu.test_lines import with_ties_and_nans
 
@@ -152,7 +152,7 @@ def wide_pool():
 def offers(monkeypatch):
     """At each check, of which there are now as many as can be, how many chunks the pool was last offered."""
     counts = []
-    count = ctypes.c_int64.from_address(wide_pool().address + 8 * Job.COUNT)
+    count = ctypes.c_int64.from_address(wide_pool().address + 8 * Sharing.COUNT)
     count.value = 0
     monkeypatch.setattr(tape, "process_pool", wide_pool)
     monkeypatch.setattr(tape, "_CHECK_NANOSECONDS", 0)

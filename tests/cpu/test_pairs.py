@@ -15,7 +15,7 @@ from mindrt.ir import dtypes
 from mindrt_cpu.native.codegen import bfloat16
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.products.pairs import NOTE, why_no_pairs
-from mindrt_cpu.native.target import TARGETS
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu import test_attention, test_windows
 from tests.cpu.guarded import check, draw, graph_of, load_both, load_guarded
 from tests.cpu.test_windows import geometry, image, stored_channels_last

@@ -9,7 +9,8 @@ from mindrt_cpu.native import jit
 from mindrt_cpu.native.codegen import dots
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.products.packing import Packer
-from mindrt_cpu.native.target import TARGETS, host_target
+from mindrt_cpu.runtime.host import host_target
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu.guarded import WIDTHS, check, compare, draw, load_both
 
 DOTTING = [name for name, target in TARGETS.items() if target.dot_dtype and not target.multiplies_bfloat16]

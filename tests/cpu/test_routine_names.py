@@ -5,7 +5,7 @@ from dataclasses import make_dataclass
 
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.program import compile_call
-from mindrt_cpu.native.target import host_target
+from mindrt_cpu.runtime.host import host_target
 
 
 def giving(number):

@@ -11,7 +11,7 @@ from mindrt_cpu.native import kernels
 from mindrt_cpu.native.jit import Compiler, assembly, link, write_routine
 from mindrt_cpu.native.pool import Share, Work
 from mindrt_cpu.native.program import KernelCode, compile_call
-from mindrt_cpu.native.target import TARGETS
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu.guarded import graph_of, load_guarded
 from tests.cpu.test_windows import geometry
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import mindrt
 from mindrt import operators as op
 from mindrt.ir import dims
-from mindrt_cpu.native.target import TARGETS, host_target
 from mindrt_cpu.native.windows import methods, planar
 from mindrt_cpu.native.windows.toom_cook import POINT_COUNTS, Tiling
+from mindrt_cpu.runtime.host import host_target
+from mindrt_cpu.runtime.target import TARGETS
 from tests.cpu.guarded import check, compare, draw, graph_of, load_both, load_guarded
 
 SHAPES = {(it.lanes, it.tile_rows, it.tile_vectors): name for name, it in TARGETS.items()}.values()

@@ -275,7 +275,7 @@ def test_every_rule_has_a_case(monkeypatch):
     applied = set()
 
     def watched(rule):
-        return lambda node, scene: (result := rule(node, scene)) and (applied.add(rule) or result)
+        return lambda node, context: (result := rule(node, context)) and (applied.add(rule) or result)
 
     rules = {rule for table in (FIRST_RULES, SECOND_RULES) for found in table.table.values() for rule in found}
     for table in (FIRST_RULES, SECOND_RULES):

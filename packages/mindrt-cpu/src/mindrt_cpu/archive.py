@@ -10,7 +10,7 @@ from typing import Any, cast
 from mindrt.backend import FunctionKernel, InputError, Kernel, KernelArchiver, Node, Segment, UnsupportedError
 from mindrt_cpu.availability import can_generate_code
 from mindrt_cpu.cpu_device import CpuDevice
-from mindrt_cpu.runtime.image import Function, Manifest, map_file
+from mindrt_cpu.runtime.image import EntryPoint, Manifest, map_file
 from mindrt_cpu.runtime.kernels import ReshapeKernel, TapeKernel
 from mindrt_cpu.runtime.tape import Call, Machinery, Place
 from mindrt_cpu.runtime.target import TARGETS, Target
@@ -51,7 +51,7 @@ class CpuArchiver(KernelArchiver):
         functions = _open_code(*code) if code else {}
         return [self._open_kernel(functions, *kernel) for kernel in kernels]
 
-    def _open_kernel(self, functions: Mapping[str, Function], kind: str, *fields: Any) -> Kernel:
+    def _open_kernel(self, functions: Mapping[str, EntryPoint], kind: str, *fields: Any) -> Kernel:
         if kind == "tape":
             return _open_tape(functions, *fields)
         return ReshapeKernel(*fields) if kind == "reshape" else self._open_function(*fields)
@@ -76,7 +76,7 @@ def _save_code(tapes: Sequence[TapeKernel]) -> tuple[Segment, dict[str, object]]
     return Segment(image.code), asdict(image.manifest)
 
 
-def _open_code(code: Segment, manifest: Mapping[str, Any]) -> dict[str, Function]:
+def _open_code(code: Segment, manifest: Mapping[str, Any]) -> dict[str, EntryPoint]:
     assert code.file
     return map_file(code.file, code.offset, Manifest(**manifest))
 
@@ -92,7 +92,7 @@ def _save_kernel(kernel: Kernel) -> tuple[object, ...]:
     return "function", kernel.operator.name, dict(kernel.attributes), kernel.note
 
 
-def _open_tape(functions: Mapping[str, Function], calls: Any, machinery: Sequence[str], *fields: object) -> Kernel:
+def _open_tape(functions: Mapping[str, EntryPoint], calls: Any, machinery: Sequence[str], *fields: object) -> Kernel:
     kernel = TapeKernel()
     vars(kernel).update(zip(_TAPE_FIELDS, fields, strict=True))
     kernel.machinery = Machinery(*map(functions.__getitem__, machinery))

@@ -1,6 +1,6 @@
 """Indices out of range: found on the device, and reported once the host has to wait for it anyway.
 
-Each guard of a kernel has one int64 word of evidence, zero at first, in which the kernel leaves a suspect index.
+Each guard of a kernel has one int64 fault word, zero at first, in which the kernel leaves a suspect index.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from mindrt.backend import Dim, KernelError, Origin, RunControl, Sizes
 from mindrt_torch_cuda.queues import Queue
 
 _MOST_PENDING = 256
-"""A long loop stops to read its evidence after so many launches."""
+"""A long loop stops to read its fault words after so many launches."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Guard:
 
 @dataclass(frozen=True)
 class Report:
-    """The evidence of one launch, in host memory that is valid once the queue has been waited for."""
+    """The fault words of one launch, in host memory that is valid once the queue has been waited for."""
 
-    evidence: Tensor
+    fault_words: Tensor
     guards: Sequence[Guard]
     sizes: Sizes
 
     def examine(self) -> None:
-        for index, guard in zip(self.evidence.tolist(), self.guards, strict=True):
+        for index, guard in zip(self.fault_words.tolist(), self.guards, strict=True):
             size = self.sizes[guard.size]
             if index and size == 0:
                 raise KernelError(
@@ -59,9 +59,9 @@ class PendingReports(deque[Report]):
             report.examine()
 
 
-def watch(queue: Queue, control: RunControl, evidence: Tensor, guards: Sequence[Guard], sizes: Sizes) -> None:
-    """Have a launch's evidence examined by the end of the run."""
-    report, pending = Report(queue.fetch(evidence), guards, sizes), control.device_state
+def watch(queue: Queue, control: RunControl, fault_words: Tensor, guards: Sequence[Guard], sizes: Sizes) -> None:
+    """Have a launch's fault words examined by the end of the run."""
+    report, pending = Report(queue.fetch(fault_words), guards, sizes), control.device_state
     if not queue.asynchronous or not isinstance(pending, PendingReports):
         PendingReports([report]).settle(queue)
         return

@@ -36,7 +36,7 @@ class Captured:
     shifts: Shifts
     table: Tensor
     outputs: Sequence[Tensor]
-    evidence: Tensor
+    fault_words: Tensor
     table_source: Tensor | None = None
     """The host's table that was copied in last."""
 

@@ -62,7 +62,7 @@ class ProductStep(Step):
         result = Buffer.of(self._type, self._written, sizes)
         read = _reader(self._operands, self._read, sizes)
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             return (matmul(*read(inputs)).contiguous().as_strided(result.shape, result.strides),)
 
         return call
@@ -88,7 +88,7 @@ class AttentionStep(Step):
         buffers = [Buffer.of(type, layout, sizes) for type, layout in zip(self._types, self._written, strict=True)]
         stores = [(index, _through(view, self._written[index], sizes)) for index, view in self._stores]
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             outputs = [buffer.allocate(self.queue.device) for buffer in buffers]
             if outputs[0].numel():
                 result = attend(*read(inputs))

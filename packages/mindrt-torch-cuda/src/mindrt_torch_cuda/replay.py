@@ -153,7 +153,7 @@ class ReplayedSequence(Kernel):
             if captured := self._find(plan, inputs):
                 results = self._replay(captured, plan, inputs)
                 if self._sequence.guards:
-                    watch(self._queue, control, captured.evidence, self._sequence.guards, plan.sizes)
+                    watch(self._queue, control, captured.fault_words, self._sequence.guards, plan.sizes)
                 return results
             is_due = self._comes_again(plan.key)
         # This also has the libraries make their handles and plans, which they cannot do within a capture.
@@ -214,12 +214,12 @@ class ReplayedSequence(Kernel):
 
             def work() -> tuple[Sequence[Tensor], Tensor]:
                 # At least one word, since Torch warns of a graph with no kernel in it, as one of views alone would be.
-                evidence = queue.no_words.new_zeros(max(len(self._sequence.guards), 1))
-                return call(read, table, evidence), evidence
+                fault_words = queue.no_words.new_zeros(max(len(self._sequence.guards), 1))
+                return call(read, table, fault_words), fault_words
 
-            graph, (results, evidence) = self._graphs.capture(work)
+            graph, (results, fault_words) = self._graphs.capture(work)
         residents = {index: _place_of(inputs[index]) for index in self._resident}
-        captured = Captured(graph, copied, residents, shifts, table, results, evidence, plan.table)
+        captured = Captured(graph, copied, residents, shifts, table, results, fault_words, plan.table)
         if not agree(self._replay(captured, plan, inputs), expected, self._tolerance):
             raise _Mismatch
         return captured

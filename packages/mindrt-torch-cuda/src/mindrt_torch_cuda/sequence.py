@@ -1,4 +1,4 @@
-"""The kernels of a recording as one step, with one table of sizes and one vector of evidence."""
+"""The kernels of a recording as one step, with one table of sizes and one vector of fault words."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from mindrt_torch_cuda.step import Call, Step
 
 @dataclass(frozen=True)
 class _Entry:
-    """A step, and its places among the sequence's tensors, tables and evidence."""
+    """A step, and its places among the sequence's tensors, tables and fault words."""
 
     step: Step
     origins: tuple[Origin, ...]
@@ -23,7 +23,7 @@ class _Entry:
     writes: list[int]
     frees: list[int]
     table: int
-    evidence: slice
+    fault_words: slice
 
 
 class StepSequence(Step):
@@ -45,11 +45,11 @@ class StepSequence(Step):
         self._entries = []
         for (node, step), dying in zip(steps, last_uses(uses, recording.outputs), strict=True):
             reads, writes, frees = ([places[x] for x in group] for group in (node.inputs, node.outputs, dying))
-            evidence = slice(len(self.guards), len(self.guards) + len(step.guards))
+            fault_words = slice(len(self.guards), len(self.guards) + len(step.guards))
             table = tables.setdefault((step.table, tuple(reads[index] for index in step.rooms)), len(tables))
             if node.operator.overwrites and reads[0] in self._homes:
                 self._homes[writes[0]] = self._homes[reads[0]]
-            self._entries.append(_Entry(step, node.origins, reads, writes, frees, table, evidence))
+            self._entries.append(_Entry(step, node.origins, reads, writes, frees, table, fault_words))
             self.guards += step.guards
         self._table_lengths = [len(table) for table, _ in tables]
         self.table = tuple(dim for table, _ in tables for dim in table)
@@ -79,12 +79,12 @@ class StepSequence(Step):
     def bind(self, sizes: Sizes) -> Call:
         calls, nothing = [(entry, entry.step.bind(sizes)) for entry in self._entries], self.queue.no_words
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             tensors, tables = [*inputs, *self._rest], table.split_with_sizes(self._table_lengths)
             for entry, inner in calls:
-                own_evidence = evidence[entry.evidence] if entry.step.guards else nothing
+                own_fault_words = fault_words[entry.fault_words] if entry.step.guards else nothing
                 try:
-                    results = inner([tensors[place] for place in entry.reads], tables[entry.table], own_evidence)
+                    results = inner([tensors[place] for place in entry.reads], tables[entry.table], own_fault_words)
                 except RuntimeError as error:
                     if isinstance(error, torch.OutOfMemoryError):
                         raise

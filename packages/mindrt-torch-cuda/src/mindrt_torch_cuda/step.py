@@ -13,14 +13,14 @@ from mindrt_torch_cuda.faults import Guard, watch
 from mindrt_torch_cuda.queues import Queue
 
 Call: TypeAlias = Callable[[Sequence[Tensor], Tensor, Tensor], Sequence[Tensor]]
-"""Maps (inputs, table, evidence) to new outputs. The table and the evidence are int64 vectors on the device."""
+"""Maps (inputs, table, fault words) to new outputs. The table and the fault words are int64 vectors on the device."""
 
 _HOST_ALLOCATION_FAILED = "DefaultCPUAllocator"
 """Torch raises a plain `RuntimeError` for that, with this in its message."""
 
 
 class Step(Kernel):
-    """Work that is only queued on the device. Whoever calls it supplies its table, and looks at its evidence."""
+    """Work that is only queued on the device. Whoever calls it supplies its table, and looks at its fault words."""
 
     recordable = True
     table: tuple[Dim, ...] = ()
@@ -64,15 +64,15 @@ class Step(Kernel):
         def launch(inputs: Arrays, outputs: Arrays, workspaces: Arrays, control: RunControl) -> Arrays:
             with queue.selected():
                 table = queue.no_words if numbers is None else queue.upload(numbers)
-                evidence = queue.no_words.new_zeros(len(guards)) if guards else queue.no_words
+                fault_words = queue.no_words.new_zeros(len(guards)) if guards else queue.no_words
                 try:
-                    results = call(inputs, table, evidence)
+                    results = call(inputs, table, fault_words)
                 except RuntimeError as error:
                     if _HOST_ALLOCATION_FAILED in str(error):
                         raise MemoryError(str(error)) from error
                     raise
                 if guards:
-                    watch(queue, control, evidence, guards, sizes)
+                    watch(queue, control, fault_words, guards, sizes)
             return results
 
         return launch

@@ -20,7 +20,7 @@ _EXIT_SECONDS = 5.0
 """How long the interpreter's exit waits for stopped runs to leave their kernels."""
 
 
-class Job(Protocol):
+class Task(Protocol):
     def work(self) -> None: ...
 
     def cancel(self) -> object:
@@ -47,9 +47,9 @@ def start_thread(name: str, function: Callable[[], object]) -> bool:
 
 
 class Workers:
-    """Runs jobs on threads that start when they are needed. An owner's jobs start in order of arrival.
+    """Runs tasks on threads that start when they are needed. An owner's tasks start in order of arrival.
 
-    A free worker goes to the owner that has the fewest jobs under way. Since a job may never end, that is not enough:
+    A free worker goes to the owner that has the fewest tasks under way. Since a task may never end, that is not enough:
     an owner with less than an even share of `most` does not wait for a worker, but gets a new one.
     """
 
@@ -62,30 +62,30 @@ class Workers:
         # Entering a Condition runs Python code after it has taken its lock, where Ctrl-C would leave the lock held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._waiting: dict[Hashable, dict[Job, None]] = {}
+        self._waiting: dict[Hashable, dict[Task, None]] = {}
         """Each owner's queue. The owner that was served last comes last."""
-        self._working: dict[Job, Hashable] = {}
+        self._working: dict[Task, Hashable] = {}
         self._threads = 0
 
-    def add(self, job: Job, owner: Hashable = None) -> bool:
-        """False if there is no worker and none can be started. The job is then dropped."""
+    def add(self, task: Task, owner: Hashable = None) -> bool:
+        """False if there is no worker and none can be started. The task is then dropped."""
         with self._lock:
-            self._waiting.setdefault(owner, {})[job] = None
+            self._waiting.setdefault(owner, {})[task] = None
             self._wake_one()
             if not self._threads:
-                self.withdraw(job, owner)
+                self.withdraw(task, owner)
             return self._threads > 0
 
-    def withdraw(self, job: Job, owner: Hashable = None) -> None:
-        """If the job has not started, it never will."""
+    def withdraw(self, task: Task, owner: Hashable = None) -> None:
+        """If the task has not started, it never will."""
         with self._lock:
             queue = self._waiting.get(owner, {})
-            queue.pop(job, None)
+            queue.pop(task, None)
             if not queue:
                 self._waiting.pop(owner, None)
 
-    def _due(self) -> tuple[Job, Hashable] | None:
-        """The job that may start now, and its owner."""
+    def _due(self) -> tuple[Task, Hashable] | None:
+        """The task that may start now, and its owner."""
         owners = [owner for owner, queue in self._waiting.items() if queue]
         if not owners:
             return None
@@ -103,32 +103,32 @@ class Workers:
             self._changed.notify()
 
     def _serve(self) -> None:
-        while job := self._next():
-            _survive(job.work)
+        while task := self._next():
+            _survive(task.work)
             with self._lock:
-                del self._working[job]
-            del job
+                del self._working[task]
+            del task
 
-    def _next(self) -> Job | None:
+    def _next(self) -> Task | None:
         with self._lock:
             due = self._changed.wait_for(self._due, _IDLE_SECONDS)
             if due is None:
                 self._threads = max(self._threads - 1, 0)
                 return None
-            job, owner = due
-            self.withdraw(job, owner)
+            task, owner = due
+            self.withdraw(task, owner)
             if owner in self._waiting:
                 self._waiting[owner] = self._waiting.pop(owner)
-            self._working[job] = owner
+            self._working[task] = owner
             self._wake_one()
-            return job
+            return task
 
     def _stop(self) -> None:
         """The interpreter must not free a run's arrays while native code is still writing to them."""
         with self._lock:
-            jobs = [*itertools.chain(*self._waiting.values()), *self._working]
-        for job in jobs:
-            job.cancel()
+            tasks = [*itertools.chain(*self._waiting.values()), *self._working]
+        for task in tasks:
+            task.cancel()
         limit = time.monotonic() + _EXIT_SECONDS
         while self._working and time.monotonic() < limit:
             time.sleep(0.005)

@@ -18,7 +18,7 @@ from mindrt.cli.verify import verify
 __all__ = ["main"]
 
 
-class _Program(click.Group, Examples):
+class _Commands(click.Group, Examples):
     """Turns a user's mistake into one message and the exit status 1."""
 
     def invoke(self, context: click.Context) -> object:
@@ -32,7 +32,7 @@ class _Program(click.Group, Examples):
 
 @click.group(
     "mindrt",
-    cls=_Program,
+    cls=_Commands,
     commands=[run, compile_command, inspect, bench, profile, verify, exec_command, devices, new_backend, check_backend],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""

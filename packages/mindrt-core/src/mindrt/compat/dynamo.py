@@ -79,7 +79,7 @@ def compile_graph(
 class Record:
     """The graphs that ran while `record` was open, each once, in the order of their first call."""
 
-    _parts: dict[_Part, None] = field(default_factory=dict, repr=False)
+    _parts: dict[_Specialised, None] = field(default_factory=dict, repr=False)
 
     @property
     def models(self) -> list[Model]:
@@ -136,7 +136,7 @@ class _Graph:
         """Tells AOTAutograd to pass the arguments as one list. Its wrappers copy only an instance's attributes."""
         self._role, self._module, self._options = role, module, options
         self._parameters, self._buffers = frozen.parameters, frozen.buffers
-        self._parts = OnceCache[_Part](_MOST_FROZEN)
+        self._parts = OnceCache[_Specialised](_MOST_FROZEN)
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[object]:
         key = tuple([id(arguments[position]) for position in self._parameters])
@@ -149,8 +149,10 @@ class _Graph:
             opened._parts[part] = None
         return part(arguments)
 
-    def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Part:
-        part = _Part(self._role, self._module, self._options, Weights(self._parameters, self._buffers), arguments)
+    def _compile(self, key: tuple[int, ...], arguments: Sequence[torch.Tensor]) -> _Specialised:
+        part = _Specialised(
+            self._role, self._module, self._options, Weights(self._parameters, self._buffers), arguments
+        )
         if self._watches_parameters:
             part.watch = WeightWatch((*self._buffers, *self._parameters), arguments)
         # A dead parameter's identity may pass to a new one, so its part must go with it.
@@ -158,7 +160,7 @@ class _Graph:
         return part
 
 
-class _Part:
+class _Specialised:
     """A graph compiled for one set of frozen weights. If opaque nodes cannot express it, all of it runs in Torch."""
 
     def __init__(

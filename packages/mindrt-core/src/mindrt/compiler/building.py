@@ -14,7 +14,7 @@ from mindrt.device.context import DeviceContext
 from mindrt.device.kernel import Declined, Kernel
 from mindrt.device.tensor import DeviceTensor
 from mindrt.errors import DeviceError, MindrtError, OutOfMemoryError
-from mindrt.ir import Builder, Fusion, Graph, Narrowing, Node, Sizes, Value, at, decompose, prune
+from mindrt.ir import Builder, Fusion, Graph, Narrowing, Node, Renaming, Sizes, Value, at, decompose, prune
 from mindrt.program.launching import Launcher
 from mindrt.program.rows import OpRuntimeInfo, Slot
 
@@ -56,15 +56,14 @@ class KernelBuilder:
     def build(self, graph: Graph, expendable: set[Value]) -> BuiltGraph:
         """The constants in `expendable` are emptied after their last reader, so that no weight is held twice."""
         readers = Counter(value for node in graph.nodes for value in node.inputs) + Counter(graph.outputs)
-        renamed: dict[Value, Value] = {}
+        renamed = Renaming()
         for node in graph.nodes:
-            results = self._add(node, [renamed.get(value, value) for value in node.inputs])
-            renamed.update(zip(node.outputs, results, strict=True))
+            renamed.replace_outputs(node, self._add(node, renamed.of(node.inputs)))
             for value in node.inputs:
                 readers[value] -= 1
                 if value in expendable and not readers[value]:
                     value.constant = None
-        results = self._adapter.outputs_for([renamed.get(value, value) for value in graph.outputs])
+        results = self._adapter.outputs_for(renamed.of(graph.outputs))
         outputs = tuple(self._bind(value, self._main) for value in results)
         built = prune(replace(graph, outputs=outputs, nodes=tuple(self._nodes)))
         kernels = {node: self._kernels[node] for node in built.nodes if node in self._kernels}
@@ -98,22 +97,20 @@ class KernelBuilder:
             raise DeviceError(f"{node.place}: the device chose a layout, but then {failure}")
 
     def _add_body(self, body: Graph, inputs: Sequence[Value], note: str) -> Sequence[Value]:
-        renamed: dict[Value, Value] = dict(zip(body.inputs, inputs, strict=True))
+        copied = Renaming(zip(body.inputs, inputs, strict=True))
         fresh = []
         for old in body.nodes:
             if old.operator is op.relayout:
-                renamed[old.output] = renamed.get(old.inputs[0], old.inputs[0])
-                continue
-            fresh.append(old.clone(renamed.get(value, value) for value in old.inputs))
-            fresh[-1].info = None
-            renamed.update(zip(old.outputs, fresh[-1].outputs, strict=True))
-        outputs = tuple(renamed.get(value, value) for value in body.outputs)
-        selected, renamed = self._selector.select(Graph(tuple(inputs), outputs, tuple(fresh))), {}
+                copied.replace_outputs(old, copied.of(old.inputs))
+            else:
+                fresh.append(copied.clone(old))
+                fresh[-1].info = None
+        selected = self._selector.select(Graph(tuple(inputs), copied.of(body.outputs), tuple(fresh)))
+        built = Renaming()
         for node in selected.nodes:
             node.info = node.info and replace(node.info, note="; ".join(filter(None, (note, node.info.note))))
-            results = self._add(node, [renamed.get(value, value) for value in node.inputs])
-            renamed.update(zip(node.outputs, results, strict=True))
-        return [renamed.get(value, value) for value in selected.outputs]
+            built.replace_outputs(node, self._add(node, built.of(node.inputs)))
+        return built.of(selected.outputs)
 
     def _keep(self, node: Node) -> str | None:
         """Add a node with its kernel, or return what went wrong."""

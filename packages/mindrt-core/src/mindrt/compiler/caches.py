@@ -19,6 +19,7 @@ from mindrt.ir import (
     Folder,
     Graph,
     Node,
+    Renaming,
     Symbol,
     Value,
     ValueType,
@@ -112,18 +113,18 @@ class _Rooms:
 
     def rewritten(self, folder: Folder | None) -> tuple[Graph, Signature]:
         graph = self._graph
-        renamed: dict[Value, Value] = {}
+        renamed = Renaming()
         written: dict[Value, Value] = {}
         with Builder(folder) as builder:
             for check in graph.checks:
                 builder.require(check)
             for old in graph.nodes:
-                node = old.clone(renamed.get(value, value) for value in old.inputs)
+                node = renamed.clone(old)
                 builder.origins = node.origins
                 if node.inputs and node.inputs[0] in self._caches:
                     written[old.output], renamed[old.output] = self._write(node)
                 else:
-                    renamed.update(zip(old.outputs, builder.append(node), strict=True))
+                    renamed.replace_outputs(old, builder.append(node))
             inputs = {room.name: room for room in self._rooms.values()}
             outputs = {}
             if revised := self._first_sequences:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from mindrt import operators as op
 from mindrt.device.context import DeviceContext
-from mindrt.ir import DEFAULT_LAYOUT, Fusion, Graph, KernelInfo, Layout, Node, Operator, Value, layout_of
+from mindrt.ir import DEFAULT_LAYOUT, Fusion, Graph, KernelInfo, Layout, Node, Operator, Renaming, Value, layout_of
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,14 @@ def choose_layouts(graph: Graph, boundary: Boundary, devices: Mapping[str, Devic
     """Ask each node's device in turn, offering what the producers chose, so that a layout spreads downstream."""
     nodes: list[Node] = []
     adapter = Adapter(boundary, nodes.append)
-    renamed: dict[Value, Value] = {}
+    renamed = Renaming()
     for old in graph.nodes:
-        node = old.clone(renamed.get(value, value) for value in old.inputs)
+        node = renamed.clone(old)
         if node.info and node.operator.fusion is not Fusion.STRUCTURAL:
             node.info = _with_layouts(node, node.info, devices[node.info.device], boundary)
         node.inputs = tuple(adapter.inputs_for(node, node.inputs))
         nodes.append(node)
-        renamed.update(zip(old.outputs, node.outputs, strict=True))
-    outputs = adapter.outputs_for([renamed.get(value, value) for value in graph.outputs])
+    outputs = adapter.outputs_for(renamed.of(graph.outputs))
     return replace(graph, outputs=outputs, nodes=tuple(nodes))
 
 

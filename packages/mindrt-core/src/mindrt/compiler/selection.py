@@ -24,6 +24,7 @@ from mindrt.ir import (
     Narrowing,
     Node,
     Operator,
+    Renaming,
     Value,
     at,
     decompose,
@@ -126,13 +127,13 @@ class Selector:
             inner = original.clone(original.inputs)
             inner.info = KernelInfo.plain(inner, self._device.name)
             # The body knows a weight only as an input.
-            known = inner.clone(arguments.get(value, value) for value in inner.inputs)
+            known = inner.clone(arguments.of(inner.inputs))
             if isinstance(narrowing := self._narrowing(known, may_convert=True), Narrowing):
                 inner.info = replace(inner.info, compute_dtype=self._precision, narrowing=narrowing)
             return current().append(inner)
 
         body = node.attribute("body", Graph)
-        arguments = dict(zip(body.inputs, node.inputs, strict=True))
+        arguments = Renaming(zip(body.inputs, node.inputs, strict=True))
         return node.clone(node.inputs, body=add_conversions(rewrite(body, choose), None))
 
     def _declines(self, device: DeviceContext, node: Node) -> Declined | None:
@@ -151,12 +152,12 @@ class Selector:
             return None
         for check in scratch.checks.values():
             current().require(check)
-        placed: dict[Value, Value] = {}
+        placed = Renaming()
         for part in scratch.nodes:
-            rewired = part.clone(placed.get(value, value) for value in part.inputs)
+            rewired = placed.clone(part)
             rewired.info = None
-            placed.update(zip(part.outputs, self._place(rewired), strict=True))
-        return [placed.get(value, value) for value in results]
+            placed.replace_outputs(part, self._place(rewired))
+        return placed.of(results)
 
     def _fall_back(self, node: Node, reason: str) -> KernelInfo:
         host = self._host

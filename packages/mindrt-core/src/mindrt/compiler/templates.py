@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mindrt import operators as op
 from mindrt.errors import MindrtError
-from mindrt.ir import Builder, Demand, Folder, Graph, Node, Symbol, Value, ValueType, inline, prune
+from mindrt.ir import Builder, Demand, Folder, Graph, Node, Renaming, Symbol, Value, ValueType, inline, prune
 from mindrt.program.table import Key, Program, Seen
 
 
@@ -36,20 +36,20 @@ def split_template(graph: Graph) -> Graph:
     stages = _cut_after_calls(late)
     last_reader = {value: index for index, stage in enumerate(stages) for node in stage for value in node.inputs}
     last_reader |= dict.fromkeys(graph.outputs, len(stages))
-    renamed: dict[Value, Value] = {}
+    renamed = Renaming()
     for index, stage in enumerate(stages):
         own = [value for node in stage for value in node.outputs]
         results = tuple(value for value in own if last_reader.get(value, index) > index)
         checks = late_checks if stage is stages[-1] else ()
         template, demands = _make_template(Graph((), results, tuple(stage), checks), set(own))
         attributes = {"template": template, "demands": tuple(demands.values())}
-        holder = Node(op.any_type, tuple(renamed.get(it, it) for it in demands), attributes, (), stage[0].origins)
+        holder = Node(op.any_type, renamed.of(demands), attributes, (), stage[0].origins)
         holder.outputs = tuple(Value(None, value.name, holder) for value in results)
         renamed.update(zip(results, holder.outputs, strict=True))
         early.append(holder)
     return replace(
         graph,
-        outputs=tuple(renamed.get(value, value) for value in graph.outputs),
+        outputs=renamed.of(graph.outputs),
         nodes=tuple(early),
         checks=tuple(check for check in graph.checks if symbols.isdisjoint(check.symbols)),
     )

@@ -9,7 +9,7 @@ from mindrt.ir.expressions import (
     Call,
     Dim,
     Expression,
-    Function,
+    SizeFunction,
     Symbol,
     bounds_of,
     call,
@@ -36,7 +36,7 @@ _SELECT = define("select", lambda condition, a, b: a if condition else b, lambda
 _BROADCAST = define("broadcast", lambda *sizes: next((size for size in sizes if size != 1), 1), _hull)
 
 
-def _arguments(function: Function, dim: Dim) -> tuple[Dim, ...]:
+def _arguments(function: SizeFunction, dim: Dim) -> tuple[Dim, ...]:
     return dim.arguments if isinstance(dim, Call) and dim.function is function else ()
 
 

@@ -126,7 +126,7 @@ class Symbol(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class SizeFunction:
     """An integer function that polynomials cannot express."""
 
     name: str
@@ -134,12 +134,12 @@ class Function:
     bounds: Callable[..., Bounds]
 
 
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, SizeFunction] = {}
 """The functions that a saved size can call."""
 
 
-def define(name: str, apply: Callable[..., int], bounds: Callable[..., Bounds]) -> Function:
-    FUNCTIONS[name] = Function(name, apply, bounds)
+def define(name: str, apply: Callable[..., int], bounds: Callable[..., Bounds]) -> SizeFunction:
+    FUNCTIONS[name] = SizeFunction(name, apply, bounds)
     return FUNCTIONS[name]
 
 
@@ -148,7 +148,7 @@ class Call(Expression):
 
     __slots__ = ("arguments", "function")
 
-    def __init__(self, function: Function, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> None:
+    def __init__(self, function: SizeFunction, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> None:
         super().__init__(arguments, bounds or function.bounds(*map(bounds_of, arguments)))
         self.function = function
         self.arguments = arguments
@@ -210,7 +210,7 @@ def from_terms(terms: Terms) -> Dim:
     return interned_polynomial(terms)
 
 
-def call(function: Function, *arguments: Dim) -> Dim:
+def call(function: SizeFunction, *arguments: Dim) -> Dim:
     if not any(isinstance(argument, Expression) for argument in arguments):
         return int(function.apply(*arguments))
     result = interned_call(function, arguments)
@@ -223,7 +223,7 @@ def interned_polynomial(terms: Terms, bounds: Bounds | None = None) -> Expressio
     return _intern(frozenset(terms.items()), lambda: Polynomial(terms, bounds))
 
 
-def interned_call(function: Function, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> Expression:
+def interned_call(function: SizeFunction, arguments: tuple[Dim, ...], bounds: Bounds | None = None) -> Expression:
     return _intern((function, arguments), lambda: Call(function, arguments, bounds))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mindrt.ir import dtypes, overflow
 from mindrt.ir.dtypes import DType
-from mindrt.ir.expressions import Bounds, Dim, Function, call, define
+from mindrt.ir.expressions import Bounds, Dim, SizeFunction, call, define
 
 _MONOTONIC: tuple[np.ufunc, ...] = (
     np.add, np.subtract, np.multiply, np.divide, np.negative, np.positive,
@@ -57,7 +57,7 @@ def _number(ordinal: int) -> np.float64:
     return np.int64(ordinal if ordinal >= 0 else ordinal ^ _MAGNITUDE).view(np.float64)
 
 
-def _function(name: str, compute: Callable[..., int], *, divides: bool = False) -> Function:
+def _function(name: str, compute: Callable[..., int], *, divides: bool = False) -> SizeFunction:
     def quietly(*operands: int) -> int:
         with np.errstate(all="ignore"):
             return compute(*operands)
@@ -71,14 +71,14 @@ def _function(name: str, compute: Callable[..., int], *, divides: bool = False) 
     return define(name, quietly, bounds)
 
 
-def _lift(ufunc: np.ufunc, dtype: DType) -> Function:
+def _lift(ufunc: np.ufunc, dtype: DType) -> SizeFunction:
     def compute(*operands: int) -> int:
         return ordinal(ufunc(*(dtype.type(_number(operand)) for operand in operands)))
 
     return _function(f"{ufunc.__name__}_{dtype.type.__name__}", compute, divides=ufunc is np.divide)
 
 
-def _from_integer(dtype: DType) -> Function:
+def _from_integer(dtype: DType) -> SizeFunction:
     def compute(size: int) -> int:
         # The size is an element of a tensor, whatever its bounds say.
         return ordinal(np.int64(min(max(size, -_MAGNITUDE - 1), _MAGNITUDE)).astype(dtype))
@@ -86,7 +86,7 @@ def _from_integer(dtype: DType) -> Function:
     return _function(dtype.type.__name__, compute)
 
 
-def _to_integer(dtype: DType) -> Function:
+def _to_integer(dtype: DType) -> SizeFunction:
     def compute(operand: int) -> int:
         with np.errstate(all="ignore"):
             return int(_number(operand).astype(dtype))

@@ -143,6 +143,22 @@ class Node:
         return f"<{self.operator.name} of {self.place}>"
 
 
+class Renaming(dict[Value, Value]):
+    """What each value has become while a graph is copied. One that is not listed stays itself."""
+
+    def of(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple([self.get(value, value) for value in values])
+
+    def replace_outputs(self, node: Node, results: Iterable[Value]) -> None:
+        self.update(zip(node.outputs, results, strict=True))
+
+    def clone(self, node: Node) -> Node:
+        """A copy of `node` that reads the new values, and whose outputs take the place of its own."""
+        copy = node.clone(self.of(node.inputs))
+        self.replace_outputs(node, copy.outputs)
+        return copy
+
+
 @dataclass(frozen=True)
 class Check:
     """A condition on sizes that a type rule could not decide. A run fails unless it holds.

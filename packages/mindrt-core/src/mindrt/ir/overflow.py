@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from mindrt.ir import dims, dtypes
 from mindrt.ir.dtypes import DType
-from mindrt.ir.expressions import REMAINDER, Call, Dim, Expression, Function, bounds_of, call, define
+from mindrt.ir.expressions import REMAINDER, Call, Dim, Expression, SizeFunction, bounds_of, call, define
 
 _ORDINARY_ELEMENTS = 2**16
 """Arithmetic that overflows when its sizes multiply to no more than this is taken to be meant so."""
@@ -22,12 +22,12 @@ _MOST_CONDITIONS = 32
 RANGES = {dtype: (int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))) for dtype in dtypes.BITS}
 
 
-def _define_wrap(dtype: DType) -> Function:
+def _define_wrap(dtype: DType) -> SizeFunction:
     half = 2 ** (8 * dtype.itemsize - 1)
     return define(dtype.name, lambda number: (number + half) % (2 * half) - half, lambda _: (-half, half - 1))
 
 
-def _define_fits(dtype: DType) -> Function:
+def _define_fits(dtype: DType) -> SizeFunction:
     half = 2 ** (8 * dtype.itemsize - 1)
     return define(f"fits_{dtype}", lambda number: int(-half <= number < half), lambda _: (0, 1))
 

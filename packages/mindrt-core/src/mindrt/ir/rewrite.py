@@ -7,7 +7,7 @@ from typing import TypeAlias, cast
 from mindrt.ir import dims, intrinsics
 from mindrt.ir.builder import Builder, Folder, at
 from mindrt.ir.deferral import defer
-from mindrt.ir.graph import Graph, Node, Value
+from mindrt.ir.graph import Graph, Node, Renaming, Value
 from mindrt.ir.scope import current
 
 Rule: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
@@ -22,7 +22,7 @@ class Rewriter:
     def __init__(self, graph: Graph, folder: Folder | None = None) -> None:
         self.graph = graph
         self.folder = folder
-        self.renamed: dict[Value, Value] = {}
+        self.renamed = Renaming()
         """What each value of the old graph has become so far."""
         self._uses = {value: len(readers) for value, readers in graph.consumers.items()}
         for output in graph.outputs:
@@ -38,14 +38,14 @@ class Rewriter:
             for check in graph.checks:
                 builder.require(check)
             for old in graph.nodes:
-                inputs = tuple(self.renamed.get(value, value) for value in old.inputs)
+                inputs = self.renamed.of(old.inputs)
                 node = old if inputs == old.inputs else old.clone(inputs)
                 builder.origins = node.origins
                 for before, after in zip(old.outputs, _replace(node, rule), strict=True):
                     if after is not before:
                         self.renamed[before] = after
                         self._uses[after] = self._uses.get(after, 0) + self._uses.get(before, 0)
-        outputs = tuple(self.renamed.get(value, value) for value in graph.outputs)
+        outputs = self.renamed.of(graph.outputs)
         return prune(replace(graph, outputs=outputs, nodes=tuple(builder.nodes), checks=tuple(builder.checks.values())))
 
 
@@ -81,19 +81,19 @@ def decompose(node: Node) -> Sequence[Value] | None:
 def inline(body: Graph, *inputs: Value) -> Sequence[Value]:
     """Add a copy of `body` to the current graph, and build those of its deferred nodes that now can be."""
     builder = current()
-    renamed = dict(zip(body.inputs, inputs, strict=True))
+    renamed = Renaming(zip(body.inputs, inputs, strict=True))
     for check in body.checks:
         builder.require(check)
     for node in body.nodes:
-        operands = [builder.local(renamed.get(value, value)) for value in node.inputs]
+        operands = list(map(builder.local, renamed.of(node.inputs)))
         with at(*node.origins):
             if node.operator is intrinsics.deferred:
                 build = cast("Callable[..., Sequence[Value]]", node.attributes["build"])
                 results = defer(build, operands, len(node.outputs), effects=node.has_effects)
             else:
                 results = builder.append(node.clone(operands))
-        renamed.update(zip(node.outputs, results, strict=True))
-    return [renamed.get(value, value) for value in body.outputs]
+        renamed.replace_outputs(node, results)
+    return list(renamed.of(body.outputs))
 
 
 def extract(nodes: Iterable[Node], outputs: Sequence[Value]) -> tuple[Graph, tuple[Value, ...]]:
@@ -101,15 +101,14 @@ def extract(nodes: Iterable[Node], outputs: Sequence[Value]) -> tuple[Graph, tup
 
     Constants of one element stay inside; larger ones become inputs.
     """
-    renamed: dict[Value, Value] = {}
+    renamed = Renaming()
     parameters: dict[Value, Value] = {}
     copies = []
     for node in nodes:
         for value in node.inputs:
             if value not in renamed and value.scalar is None:
                 renamed[value] = parameters[value] = Value(value.known_type, value.name)
-        copies.append(node.clone(renamed.get(value, value) for value in node.inputs))
-        renamed.update(zip(node.outputs, copies[-1].outputs, strict=True))
+        copies.append(renamed.clone(node))
     body = Graph(tuple(parameters.values()), tuple(renamed[value] for value in outputs), tuple(copies))
     return body, tuple(parameters)
 

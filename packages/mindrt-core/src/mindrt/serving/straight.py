@@ -30,7 +30,7 @@ _kind_of = attrgetter("__class__", "dtype", "shape")
 _type_of = attrgetter("dtype", "shape")
 
 
-class _Step(NamedTuple):
+class _Launch(NamedTuple):
     launcher: Launcher
     resized: Resized
     operands: Sequence[int]
@@ -53,7 +53,7 @@ class StraightRuns:
         self._counters = setup.counters
         self._pool = pool
         self._control = RunControl(setup.options.threads)
-        self._plans: dict[tuple[object, ...], Sequence[_Step] | None] = {}
+        self._plans: dict[tuple[object, ...], Sequence[_Launch] | None] = {}
         """By the feeds' kinds. None for a kind that has come only once, and no steps for one that does not suit."""
 
         launchers = self._actor.route.launchers
@@ -119,7 +119,7 @@ class StraightRuns:
                 results[name] = np.array(array, order="C") if shared or not array.flags.carray else array
         return results
 
-    def _launch(self, step: _Step, operands: Sequence[Array | None]) -> Sequence[Array]:
+    def _launch(self, step: _Launch, operands: Sequence[Array | None]) -> Sequence[Array]:
         launcher, resized, _, types = step
         device, fills = launcher.device, launcher.kernel.fills
         try:
@@ -138,7 +138,7 @@ class StraightRuns:
         return results
 
     def _launch_with_workspaces(
-        self, step: _Step, operands: Sequence[Array | None], buffers: Sequence[Array]
+        self, step: _Launch, operands: Sequence[Array | None], buffers: Sequence[Array]
     ) -> Sequence[Array]:
         lease = Lease(self._pool)
         try:
@@ -151,7 +151,7 @@ class StraightRuns:
                 lease.close()  # Ctrl-C cut the first call short
                 raise
 
-    def _plan(self, kinds: tuple[object, ...], arrays: Sequence[Any]) -> Sequence[_Step]:
+    def _plan(self, kinds: tuple[object, ...], arrays: Sequence[Any]) -> Sequence[_Launch]:
         if kinds not in self._plans:
             if len(self._plans) >= _MOST_SHAPES:
                 self._plans.clear()
@@ -164,7 +164,7 @@ class StraightRuns:
             launches = next(filter(None, plans), self._actor.bound[-1]).launches
             if sum(size for resized in launches for size in resized.output_sizes) <= _MOST_BYTES:
                 types = ([*map(_type_of, resized.output_types)] for resized in launches)
-                steps = [*map(_Step, self._actor.route.launchers, launches, self._operands, types)]
+                steps = [*map(_Launch, self._actor.route.launchers, launches, self._operands, types)]
         self._plans[kinds] = steps
         return steps
 

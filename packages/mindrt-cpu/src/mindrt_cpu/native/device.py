@@ -28,9 +28,10 @@ from mindrt_cpu.native.layouts import Choice, choose_layouts
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.recipes import NARROWED, RECIPES
-from mindrt_cpu.native.site import Frame, Site
-from mindrt_cpu.native.target import Target, host_target
+from mindrt_cpu.native.site import NodeMemory, Site
+from mindrt_cpu.runtime.host import host_target
 from mindrt_cpu.runtime.kernels import ReshapeKernel, record
+from mindrt_cpu.runtime.target import Target
 
 SUPPORT = FusionSupport(
     operators={*ELEMENTWISE, *REDUCTIONS, op.convert},
@@ -62,7 +63,7 @@ class NativeDevice(NumpyDevice):
 
     def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
         if recipe := NARROWED.get((node.operator, dtype)):
-            reason = recipe.unless(Site(Frame(node, self._packer, self.options)))
+            reason = recipe.unless(Site(NodeMemory(node, self._packer, self.options)))
             return Declined(reason) if reason else _way_to_narrow(node, dtype)
         if dtype != dtypes.FLOAT16 and node.operator.factors:
             return Declined(f"{self.name} has no {dtype} kernel for {node.operator.name}")
@@ -79,11 +80,11 @@ class NativeDevice(NumpyDevice):
     def _native_kernel(self, node: Node) -> Kernel | Declined:
         if not _has_native_dtypes(node):
             return Declined("native code has no such dtype")
-        frame = Frame(node, self._packer, self.options)
-        if node.operator is op.reshape and not (frame.input_layouts[0].order or frame.output_layouts[0].order):
+        memory = NodeMemory(node, self._packer, self.options)
+        if node.operator is op.reshape and not (memory.input_layouts[0].order or memory.output_layouts[0].order):
             return ReshapeKernel(node.output.shape)
-        nests = _native_nests(frame)
-        return nests if isinstance(nests, Declined) else NativeKernel(frame, nests, self._compiler)
+        nests = _native_nests(memory)
+        return nests if isinstance(nests, Declined) else NativeKernel(memory, nests, self._compiler)
 
     def layouts(self, node: Node, offered: Sequence[Layout]) -> Choice | None:
         return choose_layouts(node, offered, self._compiler.target)
@@ -104,13 +105,13 @@ def _has_native_dtypes(node: Node) -> bool:
     return all(value.dtype in dtypes.ALL for value in (*node.inputs, *node.outputs))
 
 
-def _native_nests(frame: Frame) -> Sequence[LoopNest] | Declined:
+def _native_nests(memory: NodeMemory) -> Sequence[LoopNest] | Declined:
     """The nests of a node that native code can run. There are none where a recipe takes the whole node."""
-    recipe = RECIPES.get(frame.node.operator)
-    nests = () if recipe and not recipe.is_anchor else loops_of(frame.node, SUPPORT)
+    recipe = RECIPES.get(memory.node.operator)
+    nests = () if recipe and not recipe.is_anchor else loops_of(memory.node, SUPPORT)
     if isinstance(nests, Declined):
         return nests
-    for site in [Site(frame, nest) for nest in nests if nest.anchor] if nests else [Site(frame)]:
+    for site in [Site(memory, nest) for nest in nests if nest.anchor] if nests else [Site(memory)]:
         if reason := RECIPES[site.operator].unless(site):
             return Declined(reason)
     return nests

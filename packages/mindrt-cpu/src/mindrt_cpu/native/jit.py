@@ -17,7 +17,7 @@ from mindrt.backend import hold_across_fork
 from mindrt_cpu.native.cache import DiskCache
 from mindrt_cpu.native.codegen import Code, Routine
 from mindrt_cpu.native.linker import link_objects
-from mindrt_cpu.runtime.image import Function, Image, map_image
+from mindrt_cpu.runtime.image import EntryPoint, Image, map_image
 from mindrt_cpu.runtime.target import Target
 
 Writer: TypeAlias = Callable[[Callable[[Routine], str]], Code]
@@ -37,10 +37,10 @@ class CompiledFunction:
     target: Target
     object_code: bytes = field(repr=False)
     callees: tuple[CompiledFunction, ...]
-    _mappings: list[Function] = field(default_factory=list, repr=False)
+    _mappings: list[EntryPoint] = field(default_factory=list, repr=False)
 
     @property
-    def mapped(self) -> Function:
+    def mapped(self) -> EntryPoint:
         """The function ready to call, with its own copy of its callees. Threads that race here all get the first."""
         if not self._mappings:
             self._mappings.append(map_image(link([self]))[self.symbol])

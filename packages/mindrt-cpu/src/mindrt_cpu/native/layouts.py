@@ -11,9 +11,9 @@ from typing import TypeAlias
 from mindrt.backend import DEFAULT_LAYOUT, Fusion, Layout, Node, Operator, Shape, Value, View, dims
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen.dots import left_bytes
-from mindrt_cpu.native.target import Target
 from mindrt_cpu.native.windows import planar
 from mindrt_cpu.native.windows.byte_images import MOST_PLANES
+from mindrt_cpu.runtime.target import Target
 
 Choice: TypeAlias = tuple[Sequence[Layout], Sequence[Layout]]
 Order: TypeAlias = Sequence[int]

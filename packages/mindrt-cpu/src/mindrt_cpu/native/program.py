@@ -1,7 +1,7 @@
 """The one calling convention of native kernels, and the way from a kernel's description to its code.
 
 A kernel is described by a frozen dataclass with an `emit` method. Within its fields, at any depth, each symbolic
-size, `Buffer` and `Held` array becomes one word of an argument block; all else is structure, and is compiled in.
+size, `Buffer` and `ConstantBuffer` becomes one word of an argument block; all else is structure, and is compiled in.
 So a new shape compiles nothing, and kernels that differ only in their tensors share their code.
 
 Every kernel is the function `(arguments, chunk, threads, scratch, status)`. Called for the chunk `PLANNING`, it returns
@@ -24,9 +24,9 @@ from mindrt.backend import Array, Dim, Expression, Operator, Symbol
 from mindrt_cpu.native.codegen import CACHE_LINE, INT64, UINT8, Code, Index, Pointer, Routine, Type, Value
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.status import should_stop
-from mindrt_cpu.native.target import Target
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
 from mindrt_cpu.runtime.tape import Call, Place
+from mindrt_cpu.runtime.target import Target
 from mindrt_cpu.runtime.words import MOST_ARGUMENTS, SHARED_BYTES, Status
 
 PLANNING = -1
@@ -50,7 +50,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class ConstantBuffer:
     """An array that the kernel keeps, such as packed weights."""
 
     array: Array
@@ -75,7 +75,7 @@ class Passed(Expression):
         return str(self.dim)
 
 
-Memory: TypeAlias = Buffer | Held
+Memory: TypeAlias = Buffer | ConstantBuffer
 Argument: TypeAlias = Expression | Memory
 
 
@@ -216,7 +216,7 @@ def compile_call(description: Description, compiler: Compiler, first: Mapping[Ro
     def on_tape(argument: Argument | int) -> Dim | Place | Array:
         if isinstance(argument, Buffer):
             return Place(argument.index + (first[argument.role] if first else 0))
-        if isinstance(argument, Held):
+        if isinstance(argument, ConstantBuffer):
             return argument.array
         return on_tape(argument.dim) if isinstance(argument, Passed) else argument
 
@@ -235,7 +235,7 @@ def _analyse(description: Description) -> tuple[str, tuple[Argument, ...]]:
             return f"({','.join(map(spell, part))})"
         if isinstance(part, Expression):
             return f"{multiple_of(part)}${places.setdefault(part, len(places))}"
-        if isinstance(part, Buffer | Held):
+        if isinstance(part, Buffer | ConstantBuffer):
             return f"@{places.setdefault(part, len(places))}:{part.element!r}"
         return f"{type(part).__module__}.{type(part).__qualname__}" + spell(tuple(_fields(part).values()))
 
@@ -249,7 +249,7 @@ def _anonymous(part: T, stand_ins: dict[Expression, Dim]) -> T:
         result = stand_ins.setdefault(part, Symbol("size", bounds=(-(2**63), 2**63)) * multiple_of(part))
     elif isinstance(part, tuple):
         result = tuple(_anonymous(it, stand_ins) for it in part)
-    elif dataclasses.is_dataclass(part) and not isinstance(part, (*_PLAIN, Buffer, Held, type)):
+    elif dataclasses.is_dataclass(part) and not isinstance(part, (*_PLAIN, Buffer, ConstantBuffer, type)):
         result = dataclasses.replace(part, **{name: _anonymous(it, stand_ins) for name, it in _fields(part).items()})
     return cast("T", result)
 

@@ -27,12 +27,12 @@ from mindrt.backend import View as Strided
 from mindrt_cpu.native.codegen import Type
 from mindrt_cpu.native.loops.steps import Body, Epilogue, element_of
 from mindrt_cpu.native.products.packing import Packer
-from mindrt_cpu.native.program import Buffer, Description, Held, Memory, Role, View
+from mindrt_cpu.native.program import Buffer, ConstantBuffer, Description, Memory, Role, View
 
 T = TypeVar("T")
 
 
-class Frame:
+class NodeMemory:
     """The memory of one node's kernel. Each tensor is dense in its layout, and constants belong to the kernel."""
 
     def __init__(self, node: Node, packer: Packer, options: Options) -> None:
@@ -48,7 +48,7 @@ class Frame:
         value = self.node.inputs[index]
         if value.constant is None:
             return Buffer(Role.INPUT, index, element_of(value.dtype))
-        return Held(densified(value.constant, self.input_layouts[index]), element_of(value.dtype))
+        return ConstantBuffer(densified(value.constant, self.input_layouts[index]), element_of(value.dtype))
 
     def body(self, nest: LoopNest) -> Body:
         inputs = {step.input: self.input(step.input) for step in nest.steps if isinstance(step, loops.Load)}
@@ -63,37 +63,37 @@ def densified(array: Array, layout: Layout) -> Array:
 class Operand:
     """A tensor that an operator reads."""
 
-    def __init__(self, frame: Frame, window: loops.Window) -> None:
-        self._frame, self._window = frame, window
+    def __init__(self, memory: NodeMemory, window: loops.Window) -> None:
+        self._memory, self._window = memory, window
         self.dtype: DType = window.dtype
         self.shape: Shape = window.view.shape
         self.strides: Shape = window.view.strides
 
     def broadcast_to(self, shape: Shape) -> Operand:
-        return Operand(self._frame, replace(self._window, view=self._window.view.broadcast_to(shape)))
+        return Operand(self._memory, replace(self._window, view=self._window.view.broadcast_to(shape)))
 
     def restrided(self, shape: Shape, strides: Shape) -> Operand:
         """Another window on its memory, from the same first element."""
-        return Operand(self._frame, replace(self._window, view=Strided(shape, strides, self._window.view.offset)))
+        return Operand(self._memory, replace(self._window, view=Strided(shape, strides, self._window.view.offset)))
 
     def without_repeats(self) -> Operand:
         """The same matrices, with size 1 for each batch axis that only repeats them. A constant then has no symbols."""
         batch = (1 if stride == 0 else size for size, stride in zip(self.shape[:-2], self.strides, strict=False))
         view = replace(self._window.view, shape=(*batch, *self.shape[-2:]))
-        return Operand(self._frame, replace(self._window, view=view))
+        return Operand(self._memory, replace(self._window, view=view))
 
     @cached_property
     def view(self) -> View:
-        return View(self._frame.input(self._window.input), self._window.view.offset, self.strides)
+        return View(self._memory.input(self._window.input), self._window.view.offset, self.strides)
 
     @property
     def is_constant(self) -> bool:
-        return self._frame.node.inputs[self._window.input].constant is not None and not self._window.view.symbols
+        return self._memory.node.inputs[self._window.input].constant is not None and not self._window.view.symbols
 
     def constant(self) -> Array:
         """The elements of an operand that `is_constant`. The kernel keeps them only if it also uses `view`."""
         index, view = self._window.input, self._window.view
-        source, layout = self._frame.node.inputs[index].constant, self._frame.input_layouts[index]
+        source, layout = self._memory.node.inputs[index].constant, self._memory.input_layouts[index]
         assert source is not None and isinstance(view.offset, int)
         if view == Strided.dense(source.shape, layout):
             return source
@@ -103,23 +103,23 @@ class Operand:
 
     def packed(self) -> View:
         """The matrices of an operand that `is_constant`, as panels."""
-        return self.once("panels", self._frame.packer.view)
+        return self.once("panels", self._memory.packer.view)
 
     def once(self, what: str, make: Callable[[Array], T]) -> T:
         """What `make` makes of an operand that `is_constant`. Layers that share the operand share that too."""
-        source = self._frame.node.inputs[self._window.input].constant
+        source = self._memory.node.inputs[self._window.input].constant
         assert source is not None
-        return self._frame.packer.once(source, (what, self._window.view), lambda: make(self.constant()))
+        return self._memory.packer.once(source, (what, self._window.view), lambda: make(self.constant()))
 
 
 class Site:
     """One use of an operator that has a kernel of its own: the anchor of a nest, or else a whole node."""
 
-    def __init__(self, frame: Frame, nest: LoopNest | None = None) -> None:
-        self._frame, self._nest = frame, nest
-        self.target, self.options = frame.packer.target, frame.options
-        self.packer = frame.packer
-        node, anchor = frame.node, nest.anchor if nest else None
+    def __init__(self, memory: NodeMemory, nest: LoopNest | None = None) -> None:
+        self._memory, self._nest = memory, nest
+        self.target, self.options = memory.packer.target, memory.options
+        self.packer = memory.packer
+        node, anchor = memory.node, nest.anchor if nest else None
         self.operator = (anchor or node).operator
         self.attributes: Mapping[str, object] = dict(anchor.attributes) if anchor else node.attributes
         self.shape: Shape = nest.extents if nest else node.outputs[0].shape
@@ -127,31 +127,31 @@ class Site:
         self.compute_dtype: DType | None = (anchor or node.info or KernelInfo()).compute_dtype
         """What the device's `narrowing` agreed to compute this in. None keeps the operands' dtype."""
         whole = (
-            loops.Window(value.dtype, index, Strided.dense(value.shape, frame.input_layouts[index]))
+            loops.Window(value.dtype, index, Strided.dense(value.shape, memory.input_layouts[index]))
             for index, value in enumerate(node.inputs)
         )
-        self.operands = [Operand(frame, window) for window in (anchor.operands if anchor else whole)]
+        self.operands = [Operand(memory, window) for window in (anchor.operands if anchor else whole)]
 
     def epilogue(self, order: Sequence[int] | None = None) -> Epilogue:
         """What takes an anchor's results. Its positions follow the result's axes in `order`."""
         assert self._nest, "only an anchor has an epilogue"
-        body = self._frame.body(self._nest)
+        body = self._memory.body(self._nest)
         return Epilogue(body if order is None else body.reordered(order))
 
     def output(self, index: int) -> View:
         """An output of a whole node."""
-        strides = self._frame.output_layouts[index].strides(self._frame.node.outputs[index].shape)
-        return View(self._frame.outputs[index], 0, strides)
+        strides = self._memory.output_layouts[index].strides(self._memory.node.outputs[index].shape)
+        return View(self._memory.outputs[index], 0, strides)
 
     def not_row_major(self) -> str | None:
         """The objection of a kernel that takes a whole node's tensors as flat arrays."""
-        layouts = (*self._frame.input_layouts, *self._frame.output_layouts)
+        layouts = (*self._memory.input_layouts, *self._memory.output_layouts)
         return "native code needs the default layout" if any(layout.order for layout in layouts) else None
 
     def workspace(self, element: Type, shape: Shape) -> View:
         """Room that all the kernel's descriptions share for the length of a launch."""
-        self._frame.workspaces.append(dims.product(shape) * element.itemsize)
-        memory = Buffer(Role.WORKSPACE, len(self._frame.workspaces) - 1, element)
+        self._memory.workspaces.append(dims.product(shape) * element.itemsize)
+        memory = Buffer(Role.WORKSPACE, len(self._memory.workspaces) - 1, element)
         return View(memory, 0, DEFAULT_LAYOUT.strides(shape))
 
 

@@ -37,7 +37,7 @@ from mindrt_cpu.native.codegen import (
     vector_of,
 )
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE
-from mindrt_cpu.native.program import Description, Held, KernelCode, Passed, View
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.runtime.pool import SCRATCH_BYTES
 
@@ -80,12 +80,12 @@ class Forest:
     rows: Dim
     x: View
     result: View
-    nodes: Held
+    nodes: ConstantBuffer
     """The roots come first, in pairs like siblings."""
-    columns: Held
+    columns: ConstantBuffer
     """For each kind of value that branches test, its feature and what stands for NaN."""
-    votes: Held
-    first_targets: Held | None
+    votes: ConstantBuffer
+    first_targets: ConstantBuffer | None
     """None where each leaf votes for all the targets."""
     trees: Dim
     tree_bytes: Dim
@@ -249,10 +249,10 @@ def _describe(site: Site) -> list[Description]:
         rows=x.shape[0],
         x=x.view,
         result=site.output(0),
-        nodes=Held(nodes, word),
-        columns=Held(described, word),
-        votes=Held(padded_votes, x.view.element),
-        first_targets=Held(np.pad(first_targets, (0, 1)), INT32) if first_targets.any() else None,
+        nodes=ConstantBuffer(nodes, word),
+        columns=ConstantBuffer(described, word),
+        votes=ConstantBuffer(padded_votes, x.view.element),
+        first_targets=ConstantBuffer(np.pad(first_targets, (0, 1)), INT32) if first_targets.any() else None,
         trees=Passed(len(roots)),
         tree_bytes=Passed(nodes.nbytes // max(len(roots), 1)),
         depth=Passed(cast("int", site.attributes["depth"])),

@@ -21,7 +21,7 @@ _ACCEPTED = 0
 States: TypeAlias = frozenset[int]
 
 
-class _Step(NamedTuple):
+class _State(NamedTuple):
     """One state of Thompson's automaton."""
 
     targets: list[int]
@@ -33,7 +33,7 @@ class Automaton:
     def __init__(self, text: str) -> None:
         pattern = op.patterns.parse_pattern(text)
         self._simple = _as_simple(pattern)
-        self._steps = [_Step([])]
+        self._steps = [_State([])]
         self._start = frozenset({self._add(pattern, _ACCEPTED)})
         self._moves: dict[tuple[States, str, str], tuple[bool, States]] = {}
 
@@ -107,11 +107,11 @@ class Automaton:
         """Add the states for `pattern`, which lead on to `then`, and return the first."""
         match pattern:
             case op.patterns.Character(source):
-                return self._append(_Step([then], re.compile(source), consumes=True))
+                return self._append(_State([then], re.compile(source), consumes=True))
             case op.patterns.Assertion(source):
-                return self._append(_Step([then], re.compile(source)))
+                return self._append(_State([then], re.compile(source)))
             case op.patterns.Choice(parts):
-                return self._append(_Step([self._add(part, then) for part in parts]))
+                return self._append(_State([self._add(part, then) for part in parts]))
             case op.patterns.Series(parts):
                 for part in reversed(parts):
                     then = self._add(part, then)
@@ -119,15 +119,15 @@ class Automaton:
         part, least, most = pattern
         first = then
         if most is None:
-            first = self._append(_Step([then]))
+            first = self._append(_State([then]))
             self._steps[first].targets.append(self._add(part, first))
         for _ in range(least, most or 0):
-            first = self._append(_Step([self._add(part, first), then]))
+            first = self._append(_State([self._add(part, first), then]))
         for _ in range(least):
             first = self._add(part, first)
         return first
 
-    def _append(self, step: _Step) -> int:
+    def _append(self, step: _State) -> int:
         self._steps.append(step)
         return len(self._steps) - 1
 

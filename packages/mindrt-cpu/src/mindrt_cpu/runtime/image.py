@@ -44,7 +44,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Function:
+class EntryPoint:
     """Machine code, which stays mapped for as long as this object lives."""
 
     symbol: str
@@ -56,14 +56,14 @@ def table_offset(code_size: int) -> int:
     return code_size + -code_size % PAGE_BYTES
 
 
-def map_image(image: Image) -> dict[str, Function]:
+def map_image(image: Image) -> dict[str, EntryPoint]:
     """The image's functions by their symbols, ready to call."""
     pages = _pages_for(image.manifest)
     pages.copy_code(image.code)
     return _functions(image.manifest, pages)
 
 
-def map_file(file: BinaryIO, offset: int, manifest: Manifest) -> dict[str, Function]:
+def map_file(file: BinaryIO, offset: int, manifest: Manifest) -> dict[str, EntryPoint]:
     """Like `map_image`, for code at `offset` in a file, which may then be closed or deleted but not written to.
 
     The code is read into memory where it cannot be mapped, as on Windows or a file system that is mounted `noexec`.
@@ -92,5 +92,5 @@ def _pages_for(manifest: Manifest) -> CodePages:
     return pages
 
 
-def _functions(manifest: Manifest, pages: CodePages) -> dict[str, Function]:
-    return {symbol: Function(symbol, pages.address + offset, pages) for symbol, offset in manifest.symbols.items()}
+def _functions(manifest: Manifest, pages: CodePages) -> dict[str, EntryPoint]:
+    return {symbol: EntryPoint(symbol, pages.address + offset, pages) for symbol, offset in manifest.symbols.items()}

@@ -25,7 +25,7 @@ SCRATCH_BYTES = 2 << 20
 """What each thread has for a chunk's own use. Kernels work in blocks that fit, whatever their sizes."""
 
 
-class Job(enum.IntEnum):
+class Sharing(enum.IntEnum):
     """The words that describe the kernel being shared. Groups that are written apart lie on different cache lines."""
 
     FUNCTION = 0
@@ -34,15 +34,15 @@ class Job(enum.IntEnum):
     FIRST = 3
     COUNT = 4
     THREADS = 5
-    SEATED = 6
-    """How many seats have chunks."""
+    ACTIVE = 6
+    """How many queues have chunks."""
     FINISHED = 16
     TAKEN = 32
-    SEATS = 48
+    QUEUES = 48
 
 
-class Seat(enum.IntEnum):
-    """The words of one thread's seat. The caller has seat 0."""
+class WorkQueue(enum.IntEnum):
+    """The words of one thread's queue. The caller has queue 0."""
 
     REMAINING = 0
     ASLEEP = 1
@@ -52,11 +52,11 @@ class Seat(enum.IntEnum):
 
 
 class Pool:
-    """Seats for `size` threads. Workers start when a run first asks for them, and last as long as the process."""
+    """Queues for `size` threads. Workers start when a run first asks for them, and last as long as the process."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._state = Pages(8 * (Job.SEATS + size * Seat.WORDS))
+        self._state = Pages(8 * (Sharing.QUEUES + size * WorkQueue.WORDS))
         self.address = self._state.address
         self._threads = 1
         self._starting = threading.Lock()

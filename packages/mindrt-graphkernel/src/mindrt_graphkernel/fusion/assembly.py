@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from mindrt.backend import Check, Graph, Node, Value, extract, origins_of
+from mindrt.backend import Check, Graph, Node, Renaming, Value, extract, origins_of
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
 
@@ -21,17 +21,17 @@ class Assembly:
         self._graph, self._callback = graph, callback
         self._nodes: list[Node] = []
         self._checks = list(graph.checks)
-        self._renamed: dict[Value, Value] = {}
+        self._renamed = Renaming()
 
     def renamed(self, values: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple(self._renamed.get(value, value) for value in values)
+        return self._renamed.of(values)
 
     def keep(self, node: Node) -> None:
         changed = [index for index, value in enumerate(node.inputs) if value in self._renamed]
         kept = node.clone(self.renamed(node.inputs)) if changed else node
         if changed:
             self._callback.reset_input_kernel_info(kept, changed)
-            self._renamed.update(zip(node.outputs, kept.outputs, strict=True))
+            self._renamed.replace_outputs(node, kept.outputs)
         self._nodes.append(kept)
 
     def add(self, nodes: Iterable[Node], results: Mapping[Value, Value], checks: Iterable[Check] = ()) -> None:

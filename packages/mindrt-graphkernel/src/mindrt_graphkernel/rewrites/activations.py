@@ -5,8 +5,8 @@ import math
 from mindrt.backend import Node, Value
 from mindrt.backend import operators as op
 from mindrt_graphkernel.rewrites.matching import (
+    MatchContext,
     Rules,
-    Scene,
     either_order,
     factors,
     is_near,
@@ -52,11 +52,11 @@ def _is_cubic(value: Value, x: Value) -> bool:
 
 
 @rules.on(op.multiply, op.divide)
-def gelu(node: Node, scene: Scene) -> Value | None:
+def gelu(node: Node, context: MatchContext) -> Value | None:
     """`0.5 * x * (1 + gate)` in any order, where the gate is `erf(x / sqrt(2))` or the tanh of a cubic."""
     for x, other in _halved_pairs(node.output):
         gate = _less_one(other)
-        if gate is None or x.shape != scene.callback.output_shape(node):
+        if gate is None or x.shape != context.callback.output_shape(node):
             continue
         if (inner := operand_of(gate, op.erf)) and _is_multiple(inner, math.sqrt(0.5), x):
             return op.gelu(x)
@@ -72,13 +72,13 @@ def _halved_pairs(value: Value) -> list[tuple[Value, Value]]:
 
 
 @rules.on(op.divide)
-def sigmoid(node: Node, scene: Scene) -> Value | None:
+def sigmoid(node: Node, context: MatchContext) -> Value | None:
     """`1 / (1 + exp(-x))`, and SiLU as `x / (1 + exp(-x))`, whose one form is `x * sigmoid(x)`."""
     numerator, denominator = node.inputs
     power = _less_one(denominator)
     negated = power and operand_of(power, op.exp)
     x = negated and operand_of(negated, op.negative)
-    if not x or x.shape != scene.callback.output_shape(node):
+    if not x or x.shape != context.callback.output_shape(node):
         return None
     if numerator is x:
         return op.multiply(x, op.sigmoid(x))
@@ -95,10 +95,15 @@ def _shifted_by_maximum(value: Value, total: Node) -> Value | None:
 
 
 @rules.on(op.divide)
-def softmax(node: Node, scene: Scene) -> Value | None:
+def softmax(node: Node, context: MatchContext) -> Value | None:
     weights, divisor = node.inputs
     total, shifted = made_by(unbroadcast(divisor), op.reduce_sum), operand_of(weights, op.exp)
-    if not total or not shifted or total.inputs[0] is not weights or weights.shape != scene.callback.output_shape(node):
+    if (
+        not total
+        or not shifted
+        or total.inputs[0] is not weights
+        or weights.shape != context.callback.output_shape(node)
+    ):
         return None
     x = _shifted_by_maximum(shifted, total)
     return x and op.softmax(x, axes=total.integers("axes"))

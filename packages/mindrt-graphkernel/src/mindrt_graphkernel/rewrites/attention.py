@@ -16,8 +16,8 @@ from mindrt_graphkernel.rewrites.bands import as_band
 from mindrt_graphkernel.rewrites.masks import separate_causal
 from mindrt_graphkernel.rewrites.matching import (
     DEEPEST,
+    MatchContext,
     Rules,
-    Scene,
     either_order,
     made_by,
     number,
@@ -94,25 +94,25 @@ def _rounds_scores(bias: Value) -> bool:
     return array is not None and bool((array > _LARGEST_BIAS).any())
 
 
-def _scores(value: Value, scene: Scene, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
+def _scores(value: Value, context: MatchContext, depth: int = DEEPEST, readers: int = 1) -> _Scores | None:
     """`value` as scores. Only their `readers` may need any step of them, or they would be computed twice."""
     node = value.producer
-    if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or scene.uses(value) != readers:
+    if node is None or depth == 0 or value.dtype not in dtypes.FLOATS or context.uses(value) != readers:
         return None
     if node.operator is op.matmul:
         query, columns = node.inputs
         last = columns.rank - 1
         return _Scores(query, transposed(columns, (*range(last - 1), last, last - 1)), value.shape)
     if node.operator is op.convert and node.inputs[0].dtype in dtypes.HALVES and value.dtype not in dtypes.HALVES:
-        return _scores(node.inputs[0], scene, depth - 1)
+        return _scores(node.inputs[0], context, depth - 1)
     if node.operator is op.reshape and node.inputs[0].shape[-2:] == value.shape[-2:] and 0 not in value.shape:
-        found = _scores(node.inputs[0], scene, depth - 1)
+        found = _scores(node.inputs[0], context, depth - 1)
         # Heads that were split off for the sake of a mask are better left so.
         stays = found and found.mask and len(found.shape) == 4 > value.rank
         return found if stays or not found else found.regrouped(value.shape)
 
     def earlier(operand: Value) -> _Scores | None:
-        found = _scores(operand, scene, depth - 1)
+        found = _scores(operand, context, depth - 1)
         return found if found and found.shape == operand.shape else None
 
     inner, scale = unscale(value)
@@ -150,16 +150,16 @@ def _rows_all_hidden(condition: Value, softmax: Node) -> bool:
     return (row.inputs[0] if peak else _is_hidden(row.inputs[0])) is softmax.inputs[0]
 
 
-def _scores_behind(weights: Value, scene: Scene) -> tuple[_Scores | None, bool]:
+def _scores_behind(weights: Value, context: MatchContext) -> tuple[_Scores | None, bool]:
     """The scores whose softmax is `weights`, and whether a guard gives zeros for rows that are wholly masked."""
     guarded, readers, score_readers = False, 1, 1
     dtype = weights.dtype
     for _ in range(DEEPEST):
         node = weights.producer
-        if node is None or scene.uses(weights) != readers:
+        if node is None or context.uses(weights) != readers:
             break
         if node.operator is op.softmax and node.integers("axes") == (weights.rank - 1,):
-            return _scores(node.inputs[0], scene, readers=score_readers), guarded
+            return _scores(node.inputs[0], context, readers=score_readers), guarded
         if node.operator in (op.convert, op.reshape) and _keeps_rows(node, dtype):
             weights, readers = node.inputs[0], 1
             continue
@@ -188,10 +188,10 @@ def _keeps_rows(node: Node, dtype: DType) -> bool:
 
 
 @rules.on(op.matmul)
-def attention(node: Node, scene: Scene) -> Value | None:
-    (weights, value), shape = node.inputs, scene.callback.output_shape(node)
-    scores, guarded = _scores_behind(weights, scene)
-    if not scores or scores.query.dtype != scene.callback.output_type(node) or len(scores.shape) > 4:
+def attention(node: Node, context: MatchContext) -> Value | None:
+    (weights, value), shape = node.inputs, context.callback.output_shape(node)
+    scores, guarded = _scores_behind(weights, context)
+    if not scores or scores.query.dtype != context.callback.output_type(node) or len(scores.shape) > 4:
         return None
     # Where the mask or the values have more matrices or rows than the product, the queries are repeated to match.
     regrouped = scores.shape != weights.shape
@@ -211,16 +211,16 @@ def attention(node: Node, scene: Scene) -> Value | None:
         scale=scores.scale,
         zero_masked_rows=guarded,
     )
-    return reshaped((result.producer and attention_operands(result.producer, scene)) or result, shape)
+    return reshaped((result.producer and attention_operands(result.producer, context)) or result, shape)
 
 
-def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Value, float]:
+def _without_scale(value: Value, context: MatchContext, depth: int = DEEPEST) -> tuple[Value, float]:
     """`value` without the moderate numbers that it was multiplied by, also before views of it were taken."""
     node = value.producer
-    if node is None or depth == 0 or scene.uses(value) > 1:
+    if node is None or depth == 0 or context.uses(value) > 1:
         return value, 1.0
     if node.operator.fusion is Fusion.VIEW:
-        source, scale = _without_scale(node.inputs[0], scene, depth - 1)
+        source, scale = _without_scale(node.inputs[0], context, depth - 1)
         if source is node.inputs[0]:
             return value, 1.0
         is_reshape = node.operator is op.reshape
@@ -228,7 +228,7 @@ def _without_scale(value: Value, scene: Scene, depth: int = DEEPEST) -> tuple[Va
     inner, scale = unscale(value)
     if inner is value or not _is_moderate(scale):
         return value, 1.0
-    source, earlier = _without_scale(inner, scene, depth - 1)
+    source, earlier = _without_scale(inner, context, depth - 1)
     return (source, scale * earlier) if _is_moderate(scale * earlier) else (inner, scale)
 
 
@@ -267,9 +267,9 @@ def _heads_apart(
 
 
 @rules.on(op.attention)
-def attention_operands(node: Node, scene: Scene) -> Value | None:
+def attention_operands(node: Node, context: MatchContext) -> Value | None:
     """Scales on either operand, repeated heads and a causal mask all become attributes."""
-    (query, query_scale), (key, key_scale) = (_without_scale(x, scene) for x in node.inputs[:2])
+    (query, query_scale), (key, key_scale) = (_without_scale(x, context) for x in node.inputs[:2])
     mask = node.inputs[3] if len(node.inputs) > 3 else None
     query, key, value, mask = _heads_apart(query, _plain_transposition(key), node.inputs[2], mask)
     fewer_keys, fewer_values = _without_repeated_heads(key), _without_repeated_heads(value)
@@ -278,14 +278,14 @@ def attention_operands(node: Node, scene: Scene) -> Value | None:
     attributes = {**node.attributes, "scale": node.attribute("scale", float) * query_scale * key_scale}
     if mask and attributes["causal_offset"] is None:
         mask, attributes["causal_offset"] = separate_causal(mask, query.shape[2], key.shape[2])
-    shape = scene.callback.output_shape(node)
-    if mask and _takes_bands(scene) and (band := as_band(mask, key.shape[2])):
+    shape = context.callback.output_shape(node)
+    if mask and _takes_bands(context) and (band := as_band(mask, key.shape[2])):
         return op.reshape(op.banded_attention(query, key, value, *band, **attributes), shape=shape)
     operands = (query, key, value, mask)[: 4 if mask else 3]
     return None if operands == node.inputs else op.reshape(op.attention(*operands, **attributes), shape=shape)
 
 
-def _takes_bands(scene: Scene) -> bool:
+def _takes_bands(context: MatchContext) -> bool:
     """Any other device would only write the mask out again."""
-    device = scene.callback.context.device
+    device = context.callback.context.device
     return bool(device and device.fusion and op.banded_attention in device.fusion.anchors)

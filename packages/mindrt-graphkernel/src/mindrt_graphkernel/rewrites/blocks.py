@@ -2,13 +2,13 @@
 
 from mindrt.backend import Node, Value
 from mindrt.backend import operators as op
-from mindrt_graphkernel.rewrites.matching import Rules, Scene, made_by
+from mindrt_graphkernel.rewrites.matching import MatchContext, Rules, made_by
 
 BLOCKS = rules = Rules()
 
 
 @rules.on(op.matmul)
-def product_of_blocks(node: Node, scene: Scene) -> Value | None:
+def product_of_blocks(node: Node, context: MatchContext) -> Value | None:
     a, b = node.inputs
     turned = made_by(b, op.transpose)
     blocks = turned and made_by(turned.inputs[0], op.dequantize_blocks)
@@ -16,7 +16,7 @@ def product_of_blocks(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.take)
-def rows_of_blocks(node: Node, scene: Scene) -> Value | None:
+def rows_of_blocks(node: Node, context: MatchContext) -> Value | None:
     """Only the rows that are looked up are dequantised."""
     table, indices = node.inputs
     blocks = made_by(table, op.dequantize_blocks)

@@ -7,7 +7,7 @@ import numpy as np
 from mindrt.backend import Array, Node, Value, constant, dtypes
 from mindrt.backend import operators as op
 from mindrt_graphkernel.callback import Callback
-from mindrt_graphkernel.rewrites.matching import Rules, Scene, either_order, made_by, number, varies_only_along
+from mindrt_graphkernel.rewrites.matching import MatchContext, Rules, either_order, made_by, number, varies_only_along
 
 FOLDS = rules = Rules()
 
@@ -23,13 +23,13 @@ def has_epilogue(node: Node, callback: Callback) -> bool:
     return support is not None and node.operator in support.anchors - support.bare_anchors - support.bias_anchors
 
 
-def _layer(value: Value, scene: Scene) -> tuple[Node, Array | None] | None:
+def _layer(value: Value, context: MatchContext) -> tuple[Node, Array | None] | None:
     """The node with constant weights that gives `value`, and the constant bias that is added to it, if any."""
-    if value.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or scene.uses(value) != 1:
+    if value.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or context.uses(value) != 1:
         return None
     sums = [(term, bias.constant) for term, bias in either_order(value, op.add) if bias.constant is not None]
     term, bias = sums[0] if sums else (value, None)
-    node = scene.sole(term, *_WEIGHTED)
+    node = context.sole(term, *_WEIGHTED)
     weights = node.inputs[1].constant if node else None
     if node is None or weights is None or term.shape != value.shape:
         return None
@@ -53,11 +53,11 @@ def _scaled_weights(node: Node, scale: Array) -> Array:
 
 
 @rules.on(op.multiply)
-def scale_into_weights(node: Node, scene: Scene) -> Value | None:
+def scale_into_weights(node: Node, context: MatchContext) -> Value | None:
     """`(conv(x, w) + b) * s` as `conv(x, w * s) + b * s`: the first half of a batch normalisation."""
-    shape = scene.callback.output_shape(node)
+    shape = context.callback.output_shape(node)
     for value, scale in either_order(node.output, op.multiply):
-        if scale.constant is None or value.shape != shape or not (found := _layer(value, scene)):
+        if scale.constant is None or value.shape != shape or not (found := _layer(value, context)):
             continue
         layer, bias = found
         axis = len(shape) - 1 if layer.operator is op.matmul else 1
@@ -65,7 +65,7 @@ def scale_into_weights(node: Node, scene: Scene) -> Value | None:
         if not varies_only_along(scale, [axis], shape) or not isinstance(channels, int) or 0 in layer.inputs[1].shape:
             continue
         # Shared weights would be held twice. A product's may fit 16 bits exactly until they are scaled.
-        if scene.uses(layer.inputs[1]) > 1 or (layer.operator is op.matmul and has_epilogue(layer, scene.callback)):
+        if context.uses(layer.inputs[1]) > 1 or (layer.operator is op.matmul and has_epilogue(layer, context.callback)):
             continue
         with np.errstate(all="ignore"):
             weights = _scaled_weights(layer, np.broadcast_to(scale.constant.ravel(), channels))
@@ -77,10 +77,10 @@ def scale_into_weights(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.add)
-def shift_into_bias(node: Node, scene: Scene) -> Value | None:
+def shift_into_bias(node: Node, context: MatchContext) -> Value | None:
     """`conv(x, w) + b + t` as `conv(x, w) + (b + t)`: the second half."""
     for value, shift in either_order(node.output, op.add):
-        if shift.constant is None or not (found := _layer(value, scene)) or found[1] is None:
+        if shift.constant is None or not (found := _layer(value, context)) or found[1] is None:
             continue
         layer, bias = found[0], found[1]
         if np.broadcast(bias, shift.constant).size > max(bias.size, shift.constant.size):
@@ -92,8 +92,8 @@ def shift_into_bias(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.convolution, op.sum_pool, op.max_pool)
-def padding_into_window(node: Node, scene: Scene) -> Value | None:
-    neutral = dtypes.lowest(scene.callback.input_type(node)) if node.operator is op.max_pool else 0
+def padding_into_window(node: Node, context: MatchContext) -> Value | None:
+    neutral = dtypes.lowest(context.callback.input_type(node)) if node.operator is op.max_pool else 0
     found = padding_for_window(node.inputs[0], neutral, node)
     return found and node.operator(found[0], *node.inputs[1:], **found[1])
 

@@ -20,7 +20,7 @@ _AS_WRITTEN = {dtypes.BFLOAT16: 4e-3, dtypes.FLOAT16: 1e-3, dtypes.FLOAT32: 2e-7
 
 
 @dataclass(frozen=True)
-class Scene:
+class MatchContext:
     """What a rule may know besides its node."""
 
     callback: Callback
@@ -31,7 +31,7 @@ class Scene:
         return made_by(value, *operators) if self.uses(value) == 1 else None
 
 
-Rule: TypeAlias = Callable[[Node, Scene], Value | None]
+Rule: TypeAlias = Callable[[Node, MatchContext], Value | None]
 """Builds what replaces a node's output, or returns None."""
 
 
@@ -54,7 +54,7 @@ class Rules:
 
     def apply(self, graph: Graph, callback: Callback) -> Graph:
         rewriter = Rewriter(graph, callback.context.folder)
-        scene = Scene(callback, rewriter.uses)
+        context = MatchContext(callback, rewriter.uses)
 
         seen: set[Node] = set()
 
@@ -63,7 +63,7 @@ class Rules:
             # Strings and the smallest numbers are only moved about, and no rule is written for them.
             if any(value.known_type and value.dtype not in dtypes.ALL for value in node.outputs):
                 return None
-            result = next(filter(None, (rule(node, scene) for rule in self.table.get(node.operator, ()))), None)
+            result = next(filter(None, (rule(node, context) for rule in self.table.get(node.operator, ()))), None)
             if result:
                 _pass_on_origins(node, _new_nodes(result, seen), rewriter.uses)
             return result

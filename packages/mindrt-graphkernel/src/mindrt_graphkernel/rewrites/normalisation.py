@@ -8,8 +8,8 @@ import math
 from mindrt.backend import Node, Value, dtypes
 from mindrt.backend import operators as op
 from mindrt_graphkernel.rewrites.matching import (
+    MatchContext,
     Rules,
-    Scene,
     either_order,
     made_by,
     number,
@@ -49,14 +49,14 @@ def _uncentred(value: Value, axes: tuple[int, ...]) -> Value | None:
 
 
 @rules.on(op.divide, op.multiply)
-def normalisation(node: Node, scene: Scene) -> Value | None:
-    if not (found := _over_root(node)) or scene.callback.output_type(node) not in dtypes.FLOATS:
+def normalisation(node: Node, context: MatchContext) -> Value | None:
+    if not (found := _over_root(node)) or context.callback.output_type(node) not in dtypes.FLOATS:
         return None
     x, radicand = found
     mean_square, epsilon = with_number(radicand, op.add) or (radicand, 0.0)
     mean = made_by(mean_square, op.reduce_mean)
     square = mean and made_by(mean.inputs[0], op.multiply)
-    if not mean or not square or square.inputs != (x, x) or x.shape != scene.callback.output_shape(node):
+    if not mean or not square or square.inputs != (x, x) or x.shape != context.callback.output_shape(node):
         return None
     axes = mean.integers("axes")
     if source := _uncentred(x, axes):
@@ -68,24 +68,24 @@ def _has_no_bias(norm: Node) -> bool:
     return all(bias.scalar == 0 and math.copysign(1, bias.scalar) < 0 for bias in norm.inputs[2:])
 
 
-def _is_weight(value: Value, norm: Node, scene: Scene) -> bool:
+def _is_weight(value: Value, norm: Node, context: MatchContext) -> bool:
     """A factor that would make the result larger, as `[2]` does to `[1, 1]`, is no part of the normalisation."""
-    return varies_only_along(value, norm.integers("axes"), scene.callback.output_shape(norm))
+    return varies_only_along(value, norm.integers("axes"), context.callback.output_shape(norm))
 
 
 @rules.on(op.multiply)
-def scale_of_normalisation(node: Node, scene: Scene) -> Value | None:
+def scale_of_normalisation(node: Node, context: MatchContext) -> Value | None:
     for normalised, scale in either_order(node.output, op.multiply):
-        norm = scene.sole(normalised, op.layer_norm, op.rms_norm)
-        if norm and norm.inputs[1].scalar == 1 and _has_no_bias(norm) and _is_weight(scale, norm, scene):
+        norm = context.sole(normalised, op.layer_norm, op.rms_norm)
+        if norm and norm.inputs[1].scalar == 1 and _has_no_bias(norm) and _is_weight(scale, norm, context):
             return norm.operator(norm.inputs[0], scale, *norm.inputs[2:], **norm.attributes)
     return None
 
 
 @rules.on(op.add)
-def bias_of_normalisation(node: Node, scene: Scene) -> Value | None:
+def bias_of_normalisation(node: Node, context: MatchContext) -> Value | None:
     for normalised, bias in either_order(node.output, op.add):
-        norm = scene.sole(normalised, op.layer_norm)
-        if norm and _has_no_bias(norm) and _is_weight(bias, norm, scene):
+        norm = context.sole(normalised, op.layer_norm)
+        if norm and _has_no_bias(norm) and _is_weight(bias, norm, context):
             return op.layer_norm(*norm.inputs[:2], bias, **norm.attributes)
     return None

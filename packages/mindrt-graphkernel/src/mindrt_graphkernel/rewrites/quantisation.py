@@ -18,8 +18,8 @@ from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.rewrites.folding import padding_for_window
 from mindrt_graphkernel.rewrites.matching import (
     DEEPEST,
+    MatchContext,
     Rules,
-    Scene,
     either_order,
     made_by,
     number,
@@ -61,7 +61,7 @@ def _as_bytes(value: Value, axes: tuple[int, ...]) -> _Bytes | None:
 
 
 @rules.on(op.reshape, op.strided_slice, op.take)
-def move_bytes(node: Node, scene: Scene) -> Value | None:
+def move_bytes(node: Node, context: MatchContext) -> Value | None:
     """So that a product finds the bytes behind a view, and a table of embeddings stays small."""
     if not (found := _with_one_scale(node.inputs[0])):
         return None
@@ -70,7 +70,7 @@ def move_bytes(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.transpose)
-def transpose_bytes(node: Node, scene: Scene) -> Value | None:
+def transpose_bytes(node: Node, context: MatchContext) -> Value | None:
     if not (source := made_by(node.inputs[0], op.dequantize_bytes)):
         return None
     full = (reshaped(it, (*[1] * (node.output.rank - it.rank), *it.shape)) for it in source.inputs)
@@ -83,14 +83,14 @@ def _with_one_scale(value: Value) -> _Bytes | None:
 
 
 @rules.on(op.pad)
-def pad_bytes(node: Node, scene: Scene) -> Value | None:
+def pad_bytes(node: Node, context: MatchContext) -> Value | None:
     if not (found := _with_one_scale(node.inputs[0])) or number(node.inputs[1]) != 0:
         return None
     return op.dequantize_bytes(op.pad(found.numbers, found.zero, **node.attributes), found.scale, found.zero)
 
 
 @rules.on(op.max_pool)
-def greatest_byte(node: Node, scene: Scene) -> Value | None:
+def greatest_byte(node: Node, context: MatchContext) -> Value | None:
     """A window of nothing but padding must give -inf, which no byte stands for."""
     found, window = _with_one_scale(node.inputs[0]), node.integers("window")
     padding = zip((*node.dims("before"), *node.dims("after")), window * 2, strict=True)
@@ -101,10 +101,10 @@ def greatest_byte(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.sum_pool)
-def sum_of_bytes(node: Node, scene: Scene) -> Value | None:
+def sum_of_bytes(node: Node, context: MatchContext) -> Value | None:
     """A depthwise convolution with ones."""
     found, channels, window = _with_one_scale(node.inputs[0]), node.output.shape[1], node.integers("window")
-    if not found or not isinstance(channels, int) or not _has_kernel(op.integer_convolution, scene):
+    if not found or not isinstance(channels, int) or not _has_kernel(op.integer_convolution, context):
         return None
     if not 0 < channels * math.prod(window) <= _MOST_ONES:
         return None
@@ -116,8 +116,8 @@ def sum_of_bytes(node: Node, scene: Scene) -> Value | None:
     return op.dequantize(sums, found.scale)
 
 
-def _has_kernel(anchor: Operator, scene: Scene) -> bool:
-    device = scene.callback.context.device
+def _has_kernel(anchor: Operator, context: MatchContext) -> bool:
+    device = context.callback.context.device
     return bool(device and device.fusion and anchor in device.fusion.anchors)
 
 
@@ -127,9 +127,9 @@ def _is_ordinary(scale: Value) -> bool:
 
 
 @rules.on(*_OF_BYTES)
-def product_of_bytes(node: Node, scene: Scene) -> Value | None:
+def product_of_bytes(node: Node, context: MatchContext) -> Value | None:
     is_matrix, shape, exact = node.operator is op.matmul, node.inputs[1].shape, _OF_BYTES[node.operator]
-    if not _has_kernel(exact, scene):
+    if not _has_kernel(exact, context):
         return None
     x, weights = _as_bytes(node.inputs[0], ()), _as_bytes(node.inputs[1], (len(shape) - 1 if is_matrix else 0,))
     depth = shape[-2] if is_matrix else dims.product(shape[1:])
@@ -159,7 +159,7 @@ def _scaled_sums(value: Value) -> tuple[Value, Array] | None:
 
 
 @rules.on(op.add)
-def bias_into_sums(node: Node, scene: Scene) -> Value | None:
+def bias_into_sums(node: Node, context: MatchContext) -> Value | None:
     """Quantisers give a bias the scale of the sums, so it can be added exactly."""
     for value, bias in either_order(node.output, op.add):
         if bias.constant is None or not (found := _scaled_sums(value)) or made_by(found[0], op.add):
@@ -174,7 +174,7 @@ def bias_into_sums(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.divide)
-def one_scale_for_sums(node: Node, scene: Scene) -> Value | None:
+def one_scale_for_sums(node: Node, context: MatchContext) -> Value | None:
     """Sums that are quantised again are scaled once, and so round as those of QLinearConv do."""
     value, divisor = node.inputs
     if divisor.constant is None or not (found := _scaled_sums(value)):
@@ -190,30 +190,34 @@ def _quotient(dividend: Array, divisor: Array) -> Value | None:
 
 
 @rules.on(op.round_to_bytes)
-def quantise_without_dividing(node: Node, scene: Scene) -> Value | None:
+def quantise_without_dividing(node: Node, context: MatchContext) -> Value | None:
     division, zero = made_by(node.inputs[0], op.divide), node.inputs[1]
     if not division or not _is_ordinary(division.inputs[1]) or zero.scalar is None:
         return None
     value, scale = division.inputs
     return (
-        _quantised(value, reshaped(scale, ()), reshaped(zero, ()), scene) if value.shape == node.output.shape else None
+        _quantised(value, reshaped(scale, ()), reshaped(zero, ()), context)
+        if value.shape == node.output.shape
+        else None
     )
 
 
-def _quantised(value: Value, scale: Value, zero: Value, scene: Scene) -> Value | None:
+def _quantised(value: Value, scale: Value, zero: Value, context: MatchContext) -> Value | None:
     """`op.quantize` of these, if there is a cheaper way."""
     found = _with_one_scale(value)
     if found and (found.scale.scalar, found.zero.scalar, found.zero.dtype) == (scale.scalar, zero.scalar, zero.dtype):
         return found.numbers
-    if joined := scene.sole(value, op.concat):
+    if joined := context.sole(value, op.concat):
         # Each part can then be written in its place by the kernel that computes it.
-        parts = (_quantised(part, scale, zero, scene) or op.quantize(part, scale, zero) for part in joined.inputs)
+        parts = (_quantised(part, scale, zero, context) or op.quantize(part, scale, zero) for part in joined.inputs)
         return op.concat(*parts, **joined.attributes)
-    quotient = _divided(value, np.asarray(scale.constant), scene, is_alone=True)
+    quotient = _divided(value, np.asarray(scale.constant), context, is_alone=True)
     return quotient and op.round_to_bytes(quotient, zero)
 
 
-def _divided(value: Value, divisor: Array, scene: Scene, is_alone: bool, depth: int = DEEPEST // 2) -> Value | None:
+def _divided(
+    value: Value, divisor: Array, context: MatchContext, is_alone: bool, depth: int = DEEPEST // 2
+) -> Value | None:
     """`value / divisor`, by other scales and constants. The divisor is positive.
 
     Sums and products then round as onnxruntime's QLinearAdd does, with one scale for each operand. Bytes that are
@@ -229,11 +233,11 @@ def _divided(value: Value, divisor: Array, scene: Scene, is_alone: bool, depth: 
         if ratio is None or (is_alone and not _rounds_alike(found.scale.constant, divisor)):
             return None
         return op.dequantize_bytes(found.numbers, ratio, found.zero)
-    node = scene.sole(value, op.add, op.subtract, op.multiply, op.maximum, op.minimum)
+    node = context.sole(value, op.add, op.subtract, op.multiply, op.maximum, op.minimum)
     if node is None or depth == 0:
         return None
     is_alone &= node.operator in (op.maximum, op.minimum)
-    first, second = (_divided(operand, divisor, scene, is_alone, depth - 1) for operand in node.inputs)
+    first, second = (_divided(operand, divisor, context, is_alone, depth - 1) for operand in node.inputs)
     if node.operator is not op.multiply:
         return first and second and node.operator(first, second)
     return op.multiply(first, node.inputs[1]) if first else second and op.multiply(node.inputs[0], second)

@@ -11,8 +11,8 @@ from mindrt.backend import DType, Node, Value, View, constant, dims, dtypes
 from mindrt.backend import operators as op
 from mindrt_graphkernel.rewrites.matching import (
     DEEPEST,
+    MatchContext,
     Rules,
-    Scene,
     either_order,
     is_near,
     made_by,
@@ -29,19 +29,19 @@ SIMPLIFICATIONS = rules = Rules()
 
 
 @rules.on(op.reshape)
-def reshape_of_reshape(node: Node, scene: Scene) -> Value | None:
+def reshape_of_reshape(node: Node, context: MatchContext) -> Value | None:
     return reshaped(node.inputs[0], node.output.shape) if made_by(node.inputs[0], op.reshape) else None
 
 
 @rules.on(op.transpose)
-def transpose_of_transpose(node: Node, scene: Scene) -> Value | None:
+def transpose_of_transpose(node: Node, context: MatchContext) -> Value | None:
     return transposed(node.inputs[0], node.integers("permutation")) if made_by(node.inputs[0], op.transpose) else None
 
 
 @rules.on(op.reshape)
-def transpose_between_reshapes(node: Node, scene: Scene) -> Value | None:
+def transpose_between_reshapes(node: Node, context: MatchContext) -> Value | None:
     """Exporters swap two axes by merging the others, transposing and splitting them again. One reshape is enough."""
-    middle, shape = made_by(node.inputs[0], op.transpose), scene.callback.output_shape(node)
+    middle, shape = made_by(node.inputs[0], op.transpose), context.callback.output_shape(node)
     if not middle or not made_by(middle.inputs[0], op.reshape) or 0 in shape:
         return None
     strides = View.dense(middle.inputs[0].shape).strides
@@ -66,13 +66,13 @@ def _order_in_memory(view: View) -> list[int] | None:
 
 
 @rules.on(op.broadcast_to)
-def broadcast_of_broadcast(node: Node, scene: Scene) -> Value | None:
+def broadcast_of_broadcast(node: Node, context: MatchContext) -> Value | None:
     source = operand_of(node.inputs[0], op.broadcast_to)
     return source and op.broadcast_to(source, shape=node.output.shape)
 
 
 @rules.on(op.strided_slice)
-def slice_of_slice(node: Node, scene: Scene) -> Value | None:
+def slice_of_slice(node: Node, context: MatchContext) -> Value | None:
     if not (earlier := made_by(node.inputs[0], op.strided_slice)):
         return None
     axes = list(
@@ -84,7 +84,7 @@ def slice_of_slice(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.strided_slice)
-def slice_of_concat(node: Node, scene: Scene) -> Value | None:
+def slice_of_concat(node: Node, context: MatchContext) -> Value | None:
     """A slice that lies within one part reads that part, also where the parts were transposed together."""
     swap, starts, steps = made_by(node.inputs[0], op.transpose), node.dims("starts"), node.dims("steps")
     joined = made_by(swap.inputs[0] if swap else node.inputs[0], op.concat)
@@ -103,7 +103,7 @@ def slice_of_concat(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.take)
-def take_in_order(node: Node, scene: Scene) -> Value | None:
+def take_in_order(node: Node, context: MatchContext) -> Value | None:
     """Transformers reads its padding mask as `mask[sentences, positions]`, with every one of both."""
     (x, indices), axis = node.inputs, node.attribute("axis", int)
     if (order := counts_up(indices, x.shape[axis])) is None:
@@ -112,7 +112,7 @@ def take_in_order(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.concat)
-def concat_of_fewer(node: Node, scene: Scene) -> Value | None:
+def concat_of_fewer(node: Node, context: MatchContext) -> Value | None:
     axis = node.attribute("axis", int)
     parts = [part for part in node.inputs if part.shape[axis] != 0]
     if len(parts) == 1 and parts[0].shape == node.output.shape:
@@ -121,23 +121,23 @@ def concat_of_fewer(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.pad)
-def pad_by_nothing(node: Node, scene: Scene) -> Value | None:
+def pad_by_nothing(node: Node, context: MatchContext) -> Value | None:
     return node.inputs[0] if all(amount == 0 for amount in (*node.dims("before"), *node.dims("after"))) else None
 
 
 @rules.on(op.less, op.less_equal)
-def decided_comparison(node: Node, scene: Scene) -> Value | None:
+def decided_comparison(node: Node, context: MatchContext) -> Value | None:
     """Libraries write "every query may see every key" as `position >= 0`."""
-    return op.full(scene.callback.output_shape(node), True, dtypes.BOOL) if always_holds(node.output) else None
+    return op.full(context.callback.output_shape(node), True, dtypes.BOOL) if always_holds(node.output) else None
 
 
 @rules.on(op.multiply, op.divide, op.power, op.add, op.subtract, op.logical_and, op.logical_or)
-def neutral_operand(node: Node, scene: Scene) -> Value | None:
+def neutral_operand(node: Node, context: MatchContext) -> Value | None:
     neutral, commutes = _NEUTRAL[node.operator]
     for x, other in (node.inputs, node.inputs[::-1])[: 1 + commutes]:
         found = number(other)
         if found == neutral and (x.dtype not in dtypes.FLOATS or math.copysign(1, found) == math.copysign(1, neutral)):
-            return op.broadcast_to(x, shape=scene.callback.output_shape(node))
+            return op.broadcast_to(x, shape=context.callback.output_shape(node))
     return None
 
 
@@ -154,19 +154,19 @@ _NEUTRAL = {
 
 
 @rules.on(op.negative, op.logical_not)
-def double_negation(node: Node, scene: Scene) -> Value | None:
+def double_negation(node: Node, context: MatchContext) -> Value | None:
     return operand_of(node.inputs[0], node.operator)
 
 
 @rules.on(op.reduce_max)
-def any_of_negation(node: Node, scene: Scene) -> Value | None:
+def any_of_negation(node: Node, context: MatchContext) -> Value | None:
     """`any(not x)` as `not all(x)`, so that it cancels against a `not` around it."""
     source = operand_of(node.inputs[0], op.logical_not)
     return source and op.logical_not(op.reduce_min(source, **node.attributes))
 
 
 @rules.on(op.power)
-def small_power(node: Node, scene: Scene) -> Value | None:
+def small_power(node: Node, context: MatchContext) -> Value | None:
     x, exponent = node.inputs
     if x.shape != node.output.shape or exponent.scalar not in (2, 3):
         return None
@@ -175,7 +175,7 @@ def small_power(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.where)
-def decided_choice(node: Node, scene: Scene) -> Value | None:
+def decided_choice(node: Node, context: MatchContext) -> Value | None:
     condition, if_true, if_false = node.inputs
     if opposite := operand_of(condition, op.logical_not):
         return op.where(opposite, if_false, if_true)
@@ -184,7 +184,7 @@ def decided_choice(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.equal, op.convert, op.subtract, op.multiply)
-def function_of_a_choice(node: Node, scene: Scene) -> Value | None:
+def function_of_a_choice(node: Node, context: MatchContext) -> Value | None:
     """Masks pass through several numbers on their way from a condition to a bias. Only the last two matter."""
     tensors = [operand for operand in node.inputs if operand.scalar is None]
     choice = made_by(tensors[0], op.where) if len(tensors) == 1 else None
@@ -199,17 +199,17 @@ def function_of_a_choice(node: Node, scene: Scene) -> Value | None:
     if any(result.scalar is None for result in results):
         return None
     condition, outcomes = choice.inputs[0], [result.scalar for result in results]
-    if scene.callback.output_type(node) != dtypes.BOOL or outcomes[0] == outcomes[1]:
+    if context.callback.output_type(node) != dtypes.BOOL or outcomes[0] == outcomes[1]:
         result = op.where(condition, *results)
     else:
         result = condition if outcomes[0] else op.logical_not(condition)
-    return op.broadcast_to(result, shape=scene.callback.output_shape(node))
+    return op.broadcast_to(result, shape=context.callback.output_shape(node))
 
 
 @rules.on(op.convert)
-def convert_of_convert(node: Node, scene: Scene) -> Value | None:
+def convert_of_convert(node: Node, context: MatchContext) -> Value | None:
     """Only a conversion that loses nothing may be skipped: 0.2 is True, but is False once it has been an integer."""
-    dtype, wide = scene.callback.output_type(node), scene.callback.input_type(node)
+    dtype, wide = context.callback.output_type(node), context.callback.input_type(node)
     if dtype == wide:
         return node.inputs[0]
     source = operand_of(node.inputs[0], op.convert)
@@ -223,30 +223,30 @@ def _holds_all_of(wide: DType, narrow: DType) -> bool:
 
 
 @rules.on(op.where, op.convert, op.logical_not, op.equal, op.subtract, op.multiply)
-def broadcast_last(node: Node, scene: Scene) -> Value | None:
+def broadcast_last(node: Node, context: MatchContext) -> Value | None:
     """The steps that turn a padding mask into a bias work on one row, rather than on a copy of it for each query."""
     operands = [unbroadcast(operand) for operand in node.inputs]
     if sum(operand.type.size != 1 for operand in operands) != 1 or tuple(operands) == node.inputs:
         return None
-    return op.broadcast_to(node.operator(*operands, **node.attributes), shape=scene.callback.output_shape(node))
+    return op.broadcast_to(node.operator(*operands, **node.attributes), shape=context.callback.output_shape(node))
 
 
 @rules.on(op.divide, op.multiply)
-def mean_from_sum(node: Node, scene: Scene) -> Value | None:
+def mean_from_sum(node: Node, context: MatchContext) -> Value | None:
     inner, scale = unscale(node.output)
     total = made_by(inner, op.reduce_sum)
-    if total is None or scene.callback.input_type(total) in dtypes.HALVES:
+    if total is None or context.callback.input_type(total) in dtypes.HALVES:
         return None
-    axes, shape = total.integers("axes"), scene.callback.input_shape(total)
+    axes, shape = total.integers("axes"), context.callback.input_shape(total)
     count = dims.product(shape[axis] for axis in axes)
     is_mean = isinstance(count, int) and is_near(scale * count, 1, inner)
     return op.reduce_mean(total.inputs[0], axes=axes) if is_mean else None
 
 
 @rules.on(op.concat)
-def halves_swapped(node: Node, scene: Scene) -> Value | None:
+def halves_swapped(node: Node, context: MatchContext) -> Value | None:
     """Rotary embedding's `concat(-x[half:], x[:half])` as a view times signs, which fuses with what is around it."""
-    axis, shape = node.attribute("axis", int), scene.callback.output_shape(node)
+    axis, shape = node.attribute("axis", int), context.callback.output_shape(node)
     negated = operand_of(node.inputs[0], op.negative)
     if len(node.inputs) != 2 or not negated:
         return None
@@ -264,11 +264,11 @@ def halves_swapped(node: Node, scene: Scene) -> Value | None:
 
 
 @rules.on(op.reshape)
-def product_of_flattened_rows(node: Node, scene: Scene) -> Value | None:
+def product_of_flattened_rows(node: Node, context: MatchContext) -> Value | None:
     """A linear layer that was flattened to matrices gets its axes back, so that what follows can be its epilogue."""
-    shape, product, bias = scene.callback.output_shape(node), scene.sole(node.inputs[0], op.matmul), None
+    shape, product, bias = context.callback.output_shape(node), context.sole(node.inputs[0], op.matmul), None
     for term, other in either_order(node.inputs[0], op.add):
-        if other.shape == shape[-1:] and scene.uses(node.inputs[0]) == 1 and scene.sole(term, op.matmul):
+        if other.shape == shape[-1:] and context.uses(node.inputs[0]) == 1 and context.sole(term, op.matmul):
             product, bias = term.producer, other
     if product is None or product.output.rank != 2 or len(shape) <= 2 or product.output.shape[-1] != shape[-1]:
         return None

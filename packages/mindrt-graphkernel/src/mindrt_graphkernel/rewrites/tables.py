@@ -6,7 +6,7 @@ import numpy as np
 
 from mindrt.backend import Fusion, Node, Value, constant, dtypes
 from mindrt.backend import operators as op
-from mindrt_graphkernel.rewrites.matching import Rules, Scene, made_by
+from mindrt_graphkernel.rewrites.matching import MatchContext, Rules, made_by
 
 TABLES = rules = Rules()
 
@@ -45,7 +45,7 @@ def _is_position(index: Value) -> bool:
 
 
 @rules.on(op.convert, op.round_to_bytes)
-def table_of_results(node: Node, scene: Scene) -> Value | None:
+def table_of_results(node: Node, context: MatchContext) -> Value | None:
     """An earlier table is taken in, so SiLU's sigmoid and product need one between them.
 
     Bytes that are dequantised and quantised again alike need none.

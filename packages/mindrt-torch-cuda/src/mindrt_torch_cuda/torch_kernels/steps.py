@@ -37,7 +37,7 @@ class TorchStep(Step):
             return partial(self._uninitialised, sizes)
         function = partial(self._function, **{name: sizes.resolve(value) for name, value in self._attributes.items()})
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             results = function(*inputs)
             return (results,) if isinstance(results, Tensor) else results
 
@@ -49,7 +49,7 @@ class TorchStep(Step):
 
 
 class IndexedStep(TorchStep):
-    """Notes its least and greatest index as evidence, and gives Torch only indices that are in range.
+    """Notes its least and greatest index as fault words, and gives Torch only indices that are in range.
 
     Torch meets one that is not with an assertion on the device, after which CUDA is lost to the whole process.
     """
@@ -65,13 +65,13 @@ class IndexedStep(TorchStep):
         if sizes[self._count] == 0:
             return inner
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             if size == 0:
-                evidence.fill_(-1)
+                fault_words.fill_(-1)
                 return self._uninitialised(sizes)
             indices = inputs[1].long()
-            torch.aminmax(indices, out=(evidence[0], evidence[1]))
-            return inner((inputs[0], indices % size, *inputs[2:]), table, evidence)
+            torch.aminmax(indices, out=(fault_words[0], fault_words[1]))
+            return inner((inputs[0], indices % size, *inputs[2:]), table, fault_words)
 
         return call
 
@@ -110,7 +110,7 @@ class SizesStep(Step):
         self._shape, self._dtype = node.integers("shape"), TORCH_DTYPES[node.output.dtype]
 
     def bind(self, sizes: Sizes) -> Call:
-        return lambda inputs, table, evidence: (table.to(self._dtype, copy=True).reshape(self._shape),)
+        return lambda inputs, table, fault_words: (table.to(self._dtype, copy=True).reshape(self._shape),)
 
 
 _SPECIAL_STEPS: dict[object, type[TorchStep]] = {

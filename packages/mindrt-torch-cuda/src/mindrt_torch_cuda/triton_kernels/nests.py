@@ -211,8 +211,8 @@ class _NestPrinter:
         write.line(f"valid{index} = ({given} >= -{size}) & ({given} < {size})")
         faulty = " & ".join([f"(valid{index} == 0)", *self._masks(index)])
         # Evidence of 0 means none, although 0 is out of range for an empty axis.
-        evidence = f"tl.where({given} == 0, -1, {given})"
-        write.line(f"tl.store(evidence + {slot} + 0 * {given}, {evidence}, mask={faulty})")
+        suspect = f"tl.where({given} == 0, -1, {given})"
+        write.line(f"tl.store(fault_words + {slot} + 0 * {given}, {suspect}, mask={faulty})")
         return f"tl.where({given} < 0, {given} + {size}, {given})"
 
     def _reduced(self, index: int, step: loops.Reduce) -> str:

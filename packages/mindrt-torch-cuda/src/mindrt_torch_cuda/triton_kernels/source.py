@@ -23,7 +23,7 @@ class Source:
     """All that decides what Triton compiles. No name from a model is in it, so equal groups give equal sources.
 
     The kernel's arguments are pointers: its inputs, outputs and scratch tensors, which are aligned, and then its table
-    and evidence.
+    and fault words.
     """
 
     text: str
@@ -32,7 +32,7 @@ class Source:
 
     @property
     def parameters(self) -> list[str]:
-        return [*(f"tensor{index}" for index in range(len(self.tensors))), "table", "evidence"]
+        return [*(f"tensor{index}" for index in range(len(self.tensors))), "table", "fault_words"]
 
     @property
     def function(self) -> str:
@@ -114,7 +114,7 @@ class Writer:
         return parts if offset == 0 else [self.size(offset), *parts]
 
     def guard(self, key: Hashable, guard: Guard) -> int:
-        """Its place in the evidence."""
+        """Its place in the fault words."""
         self.guards.setdefault(key, guard)
         return list(self.guards).index(key)
 

@@ -89,11 +89,11 @@ class TritonStep(Step):
         launches = [self._loaded[stage.source](sizes[stage.programs]) for stage in method.stages]
         device, layouts, count = self.queue.device, self._read, len(self._types)
 
-        def call(inputs: Sequence[Tensor], table: Tensor, evidence: Tensor) -> Sequence[Tensor]:
+        def call(inputs: Sequence[Tensor], table: Tensor, fault_words: Tensor) -> Sequence[Tensor]:
             read = list(map(dense, inputs, layouts))
             written = [buffer.allocate(device) for buffer in buffers]
             for launch in launches:
-                launch(*read, *written, table, evidence)
+                launch(*read, *written, table, fault_words)
             return written[:count] if count else read[:1]
 
         return call

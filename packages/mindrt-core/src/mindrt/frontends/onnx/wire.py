@@ -31,13 +31,13 @@ def split_weights(file: Span) -> tuple[ModelProto, dict[int, Span]]:
     return model, weights
 
 
-def _large_fields(message: Span, number: int, rest: Message, patience: int | None = None) -> Iterator[Span]:
+def _large_fields(message: Span, number: int, rest: Message, most_fields: int | None = None) -> Iterator[Span]:
     """The contents of each large field of this `number`. All other fields are merged into `rest`, in their order.
 
-    After `patience` fields it stops looking: a tensor may list its elements one to a field.
+    After `most_fields` fields it stops looking: a tensor may list its elements one to a field.
     """
     merged = 0
-    for tag, start, contents, end in islice(_fields(message), patience):
+    for tag, start, contents, end in islice(_fields(message), most_fields):
         if tag == number << 3 | _DELIMITED and end - contents >= SMALL:
             rest.MergeFromString(message.read(merged, start - merged))
             yield Span(message.file, message.offset + contents, end - contents)

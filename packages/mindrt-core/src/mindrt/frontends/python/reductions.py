@@ -16,6 +16,7 @@ from mindrt.frontends.python.promotion import (
     promoted,
 )
 from mindrt.ir import Operator, Value, dims, dtypes, require
+from mindrt.operators.distinct import distinct
 from mindrt.serving.methods import Axes
 
 __all__ = [
@@ -173,13 +174,8 @@ def _unique(x: Operand) -> UniqueAll:
     positions = op.iota(size=size)
     previous = op.take(ordered, op.maximum(op.subtract(positions, 1), 0), axis=0)
     is_first = op.logical_or(op.equal(positions, 0), op.not_equal(ordered, previous))
-    starts = op.nonzero(is_first)
-    ends = op.narrow(op.concat(starts, op.expand_dims(op.scalar_of(size), 0), axis=0), 0, 1, starts.shape[0])
-    groups = op.subtract(op.cumulative_sum(op.cast(is_first, dtypes.INT64), axis=0), 1)
-    inverse = op.reshape(op.scatter_along_axis(groups, order, groups, axis=0), shape=value.shape)
-    return UniqueAll(
-        op.take(ordered, starts, axis=0), op.take(order, starts, axis=0), inverse, op.subtract(ends, starts)
-    )
+    firsts, inverse, counts = distinct(order, is_first)
+    return UniqueAll(op.take(_flat(value), firsts, axis=0), firsts, op.reshape(inverse, shape=value.shape), counts)
 
 
 unique_all = array_function(_unique, "unique_all")

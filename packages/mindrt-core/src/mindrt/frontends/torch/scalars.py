@@ -15,7 +15,7 @@ from mindrt.errors import UnsupportedError
 from mindrt.frontends.torch.registry import Number, operand
 from mindrt.frontends.torch.tensors import IR_DTYPES, carrier_dtype
 from mindrt.ir import Dim, DType, Shape, Value, ValueType, dims, dims_of, dtypes
-from mindrt.ir.expressions import Function, call
+from mindrt.ir.expressions import SizeFunction, call
 
 T = TypeVar("T")
 Size: TypeAlias = int | torch.SymInt
@@ -185,7 +185,7 @@ class Scalars:
             return int(bool(result) if result.is_Boolean else result)
 
         bounds = (0, _ANY_INTEGER[1]) if expression.is_nonnegative else _ANY_INTEGER
-        return call(Function(type(expression).__name__, evaluate, lambda *_: bounds), *map(self._integer, symbols))
+        return call(SizeFunction(type(expression).__name__, evaluate, lambda *_: bounds), *map(self._integer, symbols))
 
     def _real(self, expression: sympy.Basic) -> Value:
         if expression.is_number:

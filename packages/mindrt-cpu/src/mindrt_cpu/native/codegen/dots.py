@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from mindrt_cpu.native.codegen.types import INT8, INT16, INT32, TYPES, UINT8, UINT16, Kind, Type
 from mindrt_cpu.native.codegen.values import Value, clamp
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.target import Target
 
 PAIR_BOUND = 128
 """Two int8 whose sum is no larger give a sum of products with any two uint8 that fits 16 bits."""

@@ -26,7 +26,7 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.codegen.elementary import exp_of_negative
 from mindrt_cpu.native.codegen.tables import TABLE_SIZE, look_up
 from mindrt_cpu.native.loops.arithmetic import CHEAPER_BY_A_CONSTANT, ELEMENTWISE, FIXED_POWERS, converted
-from mindrt_cpu.native.program import Held, KernelCode, Memory
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, Memory
 
 
 @functools.cache
@@ -57,7 +57,7 @@ class Body:
             if isinstance(step, loops.Load):
                 steps[number] = load(step.dtype, inputs[step.input], step.access)
             elif isinstance(step, loops.Scalar) and number not in literal and step.value not in (0, 1):
-                held = Held(np.frombuffer(step.data, step.dtype), element_of(step.dtype))
+                held = ConstantBuffer(np.frombuffer(step.data, step.dtype), element_of(step.dtype))
                 steps[number] = load(step.dtype, held, loops.Access((0,) * len(nest.extents)))
         steps = [_unchecked(steps, it) if isinstance(it, loops.Load) else it for it in steps]
         written = list(dict.fromkeys(store.output for store in nest.stores))

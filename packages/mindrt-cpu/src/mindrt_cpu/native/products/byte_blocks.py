@@ -41,9 +41,9 @@ from mindrt_cpu.native.products.packing import allocate_weights, narrowest
 from mindrt_cpu.native.products.product import BatchResults
 from mindrt_cpu.native.products.rounding import RowsToRound, byte_offset, magnitudes, rounded, scale_and_inverse
 from mindrt_cpu.native.products.tile import next_tile_rows
-from mindrt_cpu.native.program import Description, Held, KernelCode, View
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.target import Target
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _UNROLLED_DEPTHS = 32
@@ -256,7 +256,7 @@ class ByteBlockProduct:
     blocks: int
     format: _Format
     left: View
-    panels: Held
+    panels: ConstantBuffer
     epilogue: Epilogue
 
     note = "rows rounded to bytes"
@@ -298,7 +298,7 @@ class ByteBlockProduct:
             k.call(routine, sums, left + first * wide.row_record, pitch, rows, expanded, blocks, ahead)
 
 
-def _as_records(arrays: list[Array], width: int) -> Held:
+def _as_records(arrays: list[Array], width: int) -> ConstantBuffer:
     """Arrays `[columns, blocks, items]` as the bytes of records, in which an item's columns lie side by side."""
     columns, blocks, _ = arrays[0].shape
     sizes = [width * it.shape[2] * it.itemsize for it in arrays]
@@ -307,7 +307,7 @@ def _as_records(arrays: list[Array], width: int) -> Held:
         items = part.view(array.dtype).reshape(len(records), blocks, -1, width)
         for panel, first in enumerate(range(0, columns, width)):
             items[panel, :, :, : columns - first] = array[first : first + width].transpose(1, 2, 0)
-    return Held(records, UINT8)
+    return ConstantBuffer(records, UINT8)
 
 
 def describe(site: Site) -> list[Description]:

@@ -35,10 +35,10 @@ from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.blocks import BLOCK_ROWS, Block, PackedPanels, multiply_block, split_product
 from mindrt_cpu.native.products.product import PANELS_FOR_A_COPY, STAGED_PITCH, BatchResults
 from mindrt_cpu.native.products.tile import FOUR_BYTES, Rows
-from mindrt_cpu.native.program import Held, KernelCode, View
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, View
 from mindrt_cpu.native.site import Operand, Site
-from mindrt_cpu.native.target import Target
 from mindrt_cpu.runtime.host import can_run
+from mindrt_cpu.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class ByteDotProduct:
     depth: int
     left: View
     left_zeros: View
-    panels: Held
-    column_sums: Held
-    shifts: Held | None
+    panels: ConstantBuffer
+    column_sums: ConstantBuffer
+    shifts: ConstantBuffer | None
     epilogue: Epilogue
 
     note = "four bytes at a time"
@@ -137,7 +137,7 @@ def describe(site: Site, left: Operand, left_zeros: Operand, weights: Array) -> 
         len(weights),
         left.view,
         left_zeros.view,
-        Held(panels.array, FOUR_BYTES),
+        ConstantBuffer(panels.array, FOUR_BYTES),
         column_sums,
         held_shifts if shifts.any() else None,
         site.epilogue(),

@@ -15,7 +15,7 @@ from mindrt.backend import dtypes
 from mindrt_cpu.native.codegen import FLOAT32, INT32, Code, Pointer, Type, Value, ceil_divide, multiply_add
 from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, Block, Panels
 from mindrt_cpu.native.products.product import Reading, not_float32, thin_or_tiled
-from mindrt_cpu.native.program import Description, Held, KernelCode
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode
 from mindrt_cpu.native.site import Recipe, Site
 
 _WORDS_AHEAD = 1024
@@ -85,9 +85,9 @@ class _MultiplyRow:
 class _Blocks:
     format: _Format
     blocks: int
-    words: Held
-    scales: Held
-    zeros: Held
+    words: ConstantBuffer
+    scales: ConstantBuffer
+    zeros: ConstantBuffer
 
     reading = Reading.PANELS
     least_columns = 32

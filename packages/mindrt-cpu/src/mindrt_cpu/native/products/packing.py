@@ -22,7 +22,7 @@ from mindrt_cpu.native.loops.arithmetic import converted
 from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.tile import depths_per_step
-from mindrt_cpu.native.program import Description, Held, KernelCode, Passed, View, compile_call
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode, Passed, View, compile_call
 from mindrt_cpu.native.walker import machinery
 from mindrt_cpu.runtime.host import can_run, host_target
 from mindrt_cpu.runtime.tape import Tape, TapeFault
@@ -73,7 +73,7 @@ class Packer:
     def view(self, matrices: Array) -> View:
         return batch_view(matrices, self.pack)
 
-    def pack(self, matrices: Array) -> Held:
+    def pack(self, matrices: Array) -> ConstantBuffer:
         """Matrices `[..., depth, columns]` as panels `[..., panel, depth, width]`, padded with zeros.
 
         Float32 is kept in 16 bits if that changes no element. Integers must fit int16.
@@ -90,7 +90,7 @@ class Packer:
         attempts = (self._pack_natively(matrices, it) for it in _candidates(matrices.dtype) if _holds(it, sample))
         return next(filter(None, attempts))
 
-    def as_panels(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
+    def as_panels(self, matrices: Array, dtype: DType, paired: int = 1) -> ConstantBuffer:
         """Matrices as panels of `dtype`, in which `paired` depths of a column lie side by side."""
         held, width = self._room_for(matrices, dtype, paired), self.target.panel_width
         for panel, first in enumerate(range(0, matrices.shape[-1], width)):
@@ -105,12 +105,12 @@ class Packer:
         tape = Tape([compile_call(description, compiler)], machinery(compiler))
         tape.run(array("q", [0]), (), self._threads, check=lambda: None)
 
-    def _room_for(self, matrices: Array, dtype: DType, paired: int = 1) -> Held:
+    def _room_for(self, matrices: Array, dtype: DType, paired: int = 1) -> ConstantBuffer:
         (*batch, depth, columns), width = matrices.shape, self.target.panel_width
         shape = (*batch, -(-columns // width), -(-depth // paired), width, paired)
-        return Held(allocate_weights(shape, dtype), element_of(dtype))
+        return ConstantBuffer(allocate_weights(shape, dtype), element_of(dtype))
 
-    def _pack_natively(self, matrices: Array, dtype: DType) -> Held | None:
+    def _pack_natively(self, matrices: Array, dtype: DType) -> ConstantBuffer | None:
         """None if `dtype` turns out to change an element."""
         held, stacked = self._room_for(matrices, dtype), matrices.reshape(-1, *matrices.shape[-2:])
         try:
@@ -120,7 +120,7 @@ class Packer:
         return held
 
 
-def batch_view(matrices: Array, pack: Callable[[Array], Held]) -> View:
+def batch_view(matrices: Array, pack: Callable[[Array], ConstantBuffer]) -> View:
     """The packed matrices, with the strides of their batch axes. One that is only repeated is packed once."""
     distinct = matrices[tuple(slice(None) if stride else slice(1) for stride in matrices.strides[:-2])]
     held = pack(distinct)
@@ -138,7 +138,7 @@ def view_of(matrices: Array) -> View:
     """Weights where they lie. All that a kernel knows of their strides is whether the rows are dense."""
     *outer, across = (stride // matrices.itemsize for stride in matrices.strides)
     strides = (*map(Passed, outer), 1 if across == 1 else Passed(across))
-    return View(Held(matrices, element_of(matrices.dtype)), 0, strides)
+    return View(ConstantBuffer(matrices, element_of(matrices.dtype)), 0, strides)
 
 
 def narrowest(floats: Array) -> DType:
@@ -161,7 +161,7 @@ class _Pack:
 
     shape: tuple[Dim, ...]
     source: View
-    packed: Held
+    packed: ConstantBuffer
 
     def emit(self, k: KernelCode) -> None:
         (matrices, depth, columns), width = map(k.size, self.shape), k.target.panel_width

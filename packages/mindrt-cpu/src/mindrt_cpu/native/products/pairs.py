@@ -27,7 +27,7 @@ from mindrt_cpu.native.products.blocks import BLOCK_DEPTH, Panels
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.native.products.panels import copy_rows
 from mindrt_cpu.native.products.tile import Rows
-from mindrt_cpu.native.program import Held, KernelCode
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode
 
 NOTE = "two bfloat16 at a time"
 COPIED_STEPS = BLOCK_DEPTH // 2
@@ -44,10 +44,10 @@ def by_steps(stream: Pointer) -> Pointer:
     return stream.cast(FLOAT64 if stream.element.bits == 32 else FLOAT32)
 
 
-def pack_pairs(matrices: Array, packer: Packer) -> Held:
+def pack_pairs(matrices: Array, packer: Packer) -> ConstantBuffer:
     """Constant matrices as panels."""
     bits = matrices.astype(dtypes.BFLOAT16, copy=False).view(dtypes.UINT16)
-    return Held(packer.as_panels(bits, dtypes.UINT16, paired=2).array.view(dtypes.UINT32), BFLOAT16_PAIR)
+    return ConstantBuffer(packer.as_panels(bits, dtypes.UINT16, paired=2).array.view(dtypes.UINT32), BFLOAT16_PAIR)
 
 
 def copy_paired_rows(staged: Pointer, pitch: Index, source: Rows, rows: Index, length: Index) -> Rows:

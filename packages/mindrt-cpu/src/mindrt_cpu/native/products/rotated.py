@@ -24,7 +24,7 @@ from mindrt_cpu.native.products.product import BatchResults
 from mindrt_cpu.native.products.rotated_weights import RotatedWeights, loss, rotate
 from mindrt_cpu.native.products.rounding import RowsToRound, byte_offset, magnitudes, rounded, scale_and_inverse
 from mindrt_cpu.native.products.tile import Rows, multiply_panel
-from mindrt_cpu.native.program import Description, Held, KernelCode, View
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode, View
 from mindrt_cpu.native.site import Recipe, Site
 
 _LEAST_SIDE = 32
@@ -38,7 +38,7 @@ class RotateAndRound:
     rows: RowsToRound
     scales: View
     span: int
-    factors: Held
+    factors: ConstantBuffer
 
     def emit(self, k: KernelCode) -> None:
         depth, span = self.rows.depth, self.span

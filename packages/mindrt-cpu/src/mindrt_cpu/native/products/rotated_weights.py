@@ -29,7 +29,7 @@ from mindrt_cpu.native.products.panels import gather_panel
 from mindrt_cpu.native.products.rounding import LARGEST_BYTE, byte_offset, rounded
 from mindrt_cpu.native.products.short_runs import RUN_STEPS, WEIGHT_NORM
 from mindrt_cpu.native.products.tile import FOUR_BYTES
-from mindrt_cpu.native.program import Held, KernelCode, Passed, View
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, Passed, View
 
 _SPANS = (64, 32, 16)
 """A span of 128 was no more accurate on MiniLM, DistilBERT or SmolLM2."""
@@ -49,12 +49,12 @@ class RotatedWeights:
     span: int
     depth: Dim
     """A multiple of the span."""
-    factors: Held
+    factors: ConstantBuffer
     """For the rows, with the division by the span."""
-    panels: Held
-    offsets: Held
+    panels: ConstantBuffer
+    offsets: ConstantBuffer
     """What each column's sums gain from the `byte_offset` of the rows."""
-    scales: Held
+    scales: ConstantBuffer
 
 
 def loss(weights: Array) -> str | None:
@@ -85,12 +85,12 @@ def rotate(weights: Array, packer: Packer) -> RotatedWeights:
     result = RotatedWeights(
         span,
         Passed(padded_depth),
-        Held(factors / span, FLOAT32),
-        Held(allocate_weights((padded_columns, padded_depth), dtypes.INT8), FOUR_BYTES),
-        Held(allocate_weights((padded_columns,), dtypes.INT32), INT32),
-        Held(allocate_weights((padded_columns,), dtypes.FLOAT32), FLOAT32),
+        ConstantBuffer(factors / span, FLOAT32),
+        ConstantBuffer(allocate_weights((padded_columns, padded_depth), dtypes.INT8), FOUR_BYTES),
+        ConstantBuffer(allocate_weights((padded_columns,), dtypes.INT32), INT32),
+        ConstantBuffer(allocate_weights((padded_columns,), dtypes.FLOAT32), FLOAT32),
     )
-    packer.run(_Rotate(Passed(depth), Passed(columns), view_of(weights), Held(inverses, FLOAT32), result))
+    packer.run(_Rotate(Passed(depth), Passed(columns), view_of(weights), ConstantBuffer(inverses, FLOAT32), result))
     return result
 
 
@@ -114,7 +114,7 @@ class _Rotate:
     depth: Dim
     columns: Dim
     source: View
-    inverses: Held
+    inverses: ConstantBuffer
     result: RotatedWeights
 
     def emit(self, k: KernelCode) -> None:

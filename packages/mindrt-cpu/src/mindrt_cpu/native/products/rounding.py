@@ -25,7 +25,7 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.codegen.dots import left_bytes
 from mindrt_cpu.native.program import KernelCode, View
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.runtime.target import Target
 
 LARGEST_BYTE = 127
 _CHUNK_ELEMENTS = 8192

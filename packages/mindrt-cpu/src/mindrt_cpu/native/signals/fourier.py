@@ -19,7 +19,7 @@ from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import FLOAT64, Index, Type, Value, ceil_divide, maximum, minimum, select
 from mindrt_cpu.native.codegen.elementary import from_library
 from mindrt_cpu.native.products.panels import copy_transposed
-from mindrt_cpu.native.program import Description, Held, KernelCode, Memory, Passed
+from mindrt_cpu.native.program import ConstantBuffer, Description, KernelCode, Memory, Passed
 from mindrt_cpu.native.signals.butterflies import CHECKPOINT_POINTS, RADICES, Complex, Points, transform
 from mindrt_cpu.native.site import Recipe, Site
 
@@ -263,7 +263,7 @@ def _describe(site: Site) -> list[Description]:
     is_kept = isinstance(most_padded, int) and most_padded <= _LONGEST_IN_SCRATCH
     memory: Memory
     if is_kept and isinstance(numbers, int):
-        memory = Held(np.zeros(numbers, f"f{element.itemsize}"), element)
+        memory = ConstantBuffer(np.zeros(numbers, f"f{element.itemsize}"), element)
     else:
         memory = site.workspace(element, (numbers,)).memory
     plan = _Plan(Passed(length), Passed(most_padded), radices, may_be_padded, is_real, memory)

@@ -23,7 +23,7 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.products.byte_dots import least_left_byte
 from mindrt_cpu.native.products.tile import Lookahead
-from mindrt_cpu.native.program import Held, KernelCode, View, unravel
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, View, unravel
 from mindrt_cpu.native.windows.byte_filters import BYTES_IN_A_STEP, ByteFilters
 from mindrt_cpu.native.windows.byte_images import lines
 from mindrt_cpu.native.windows.byte_tile import Depths, Windows, add_extra_steps, multiply_windows, tile_rows
@@ -50,7 +50,7 @@ class Scales:
     """What makes floats of the sums, where the kernels before have rounded floats to bytes."""
 
     inputs: View
-    filters: Held
+    filters: ConstantBuffer
     by_pixel: bool
     """Whether each window is one pixel, with a scale and a zero of its own. Otherwise each image has one."""
 
@@ -76,7 +76,7 @@ class ByteConvolution:
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
+class _Bounds:
     image: Value
     """0 unless images have scales."""
     group: Value
@@ -115,7 +115,7 @@ class _Chunk:
         self.tiles = ceil_divide(self.part.rows, tile_rows(k, self.width))
         self.low_height, self.high_tiles = divmod(self.part.rows, self.tiles)
 
-    def _choose_part(self) -> _Part:
+    def _choose_part(self) -> _Bounds:
         """A thread takes neighbouring chunks, which share their pixels, or their filters if pixels are few."""
         k, kernel = self.k, self.kernel
         # Images that have zeros and scales of their own share no chunk.
@@ -138,7 +138,7 @@ class _Chunk:
         row_block, column_block = select(by_filters, minor, major), select(by_filters, major, minor)
         first, end = (rows * it // row_blocks for it in (row_block, row_block + 1))
         panels = (self.panels * it // column_blocks for it in (column_block, column_block + 1))
-        return _Part(image, group, image * rows + first, end - first, *panels)
+        return _Bounds(image, group, image * rows + first, end - first, *panels)
 
     def _list_corners(self) -> Pointer:
         """The address of each row's window."""
@@ -234,7 +234,7 @@ class _Chunk:
     def _first_filter(self, panel: Value) -> Value:
         return self.part.group * self.filters + panel * self.width
 
-    def _for_columns(self, numbers: Held, panel: Value) -> Value:
+    def _for_columns(self, numbers: ConstantBuffer, panel: Value) -> Value:
         return (self.k.memory(numbers) + (self.part.group * self.panels + panel) * self.width).load(self.width)
 
     def _prefetch(self, first_row: Value, rows: Value, panel: Value) -> None:

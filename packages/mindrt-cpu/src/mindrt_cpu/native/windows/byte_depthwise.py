@@ -31,9 +31,9 @@ from mindrt_cpu.native.codegen import (
 from mindrt_cpu.native.codegen.dots import add_byte_dots, dot_pairs
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.byte_dots import least_left_byte
-from mindrt_cpu.native.program import Held, KernelCode
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode
 from mindrt_cpu.native.windows.geometry import Image, Span, list_positions, product
+from mindrt_cpu.runtime.target import Target
 
 LEAST_CHANNELS = 16
 MOST_LINES = 16
@@ -57,9 +57,9 @@ class DepthwiseFilters:
     taps: int
     """Along the last axis."""
     lines_in_a_word: int
-    words: Held
+    words: ConstantBuffer
     """Their axes are [group of lines, tap, channel]."""
-    sums: Held
+    sums: ConstantBuffer
 
 
 def pack_depthwise(weights: Array, target: Target) -> DepthwiseFilters:
@@ -70,7 +70,7 @@ def pack_depthwise(weights: Array, target: Target) -> DepthwiseFilters:
     by_line = np.pad(weights.reshape(channels, lines, taps), ((0, 0), (0, -lines % together), (0, 0)))
     words = np.ascontiguousarray(by_line.reshape(channels, -1, together, taps).transpose(1, 3, 0, 2), dtype)
     sums = by_line.sum((1, 2), np.int32)
-    return DepthwiseFilters(tuple(outer), taps, together, Held(words, INT32), Held(sums, INT32))
+    return DepthwiseFilters(tuple(outer), taps, together, ConstantBuffer(words, INT32), ConstantBuffer(sums, INT32))
 
 
 @dataclass(frozen=True)

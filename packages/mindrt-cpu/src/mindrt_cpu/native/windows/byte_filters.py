@@ -19,8 +19,8 @@ from mindrt_cpu.native.loops.steps import element_of
 from mindrt_cpu.native.products.byte_dots import shifts_into_int8
 from mindrt_cpu.native.products.packing import allocate_weights
 from mindrt_cpu.native.products.tile import FOUR_BYTES
-from mindrt_cpu.native.program import Held
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.program import ConstantBuffer
+from mindrt_cpu.runtime.target import Target
 
 BYTES_IN_A_STEP = 4
 
@@ -29,11 +29,11 @@ BYTES_IN_A_STEP = 4
 class ExtraSteps:
     """The weights that have left the panels, since their pairs could saturate."""
 
-    firsts: Held
+    firsts: ConstantBuffer
     """For each vector of columns, the number of its first extra step. One more marks the end."""
-    places: Held
+    places: ConstantBuffer
     """For each extra step, the run and the step within that run whose inputs it reads."""
-    weights: Held
+    weights: ConstantBuffer
     """For each extra step and column, the int16 factors of the second and the fourth input."""
 
 
@@ -43,9 +43,9 @@ class ByteFilters:
 
     width: int
     """Of a panel."""
-    panels: Held
-    column_sums: Held
-    shifts: Held | None
+    panels: ConstantBuffer
+    column_sums: ConstantBuffer
+    shifts: ConstantBuffer | None
     """What each column lost so as to fit int8. If there are any, each group ends in a panel that sums the window."""
     extra_steps: ExtraSteps | None
 
@@ -70,16 +70,16 @@ def pack_filters(weights: Array, target: Target) -> ByteFilters:
     panels[...] = words.swapaxes(1, 2)
     return ByteFilters(
         width,
-        Held(panels, FOUR_BYTES),
-        Held(narrow.sum((2, 3), np.int32), INT32),
+        ConstantBuffer(panels, FOUR_BYTES),
+        ConstantBuffer(narrow.sum((2, 3), np.int32), INT32),
         for_each_column(shifts.astype(np.int32), width) if shifts.any() else None,
         None if target.dot_dtype else _take_out_large_pairs(panels[..., None].view(np.int8), steps, target.lanes),
     )
 
 
-def for_each_column(numbers: Array, width: int) -> Held:
+def for_each_column(numbers: Array, width: int) -> ConstantBuffer:
     """Numbers [groups, filters], with each group padded to whole panels."""
-    return Held(np.pad(numbers, ((0, 0), (0, -numbers.shape[1] % width))), element_of(numbers.dtype))
+    return ConstantBuffer(np.pad(numbers, ((0, 0), (0, -numbers.shape[1] % width))), element_of(numbers.dtype))
 
 
 def _take_out_large_pairs(panels: Array, steps_in_a_run: int, lanes: int) -> ExtraSteps:
@@ -93,4 +93,4 @@ def _take_out_large_pairs(panels: Array, steps_in_a_run: int, lanes: int) -> Ext
     seconds[is_large] = 0
     firsts = np.searchsorted(vector, np.arange(len(by_vector) + 1)).astype(np.int64)
     places = np.stack(np.divmod(step, steps_in_a_run), 1).astype(np.int32)
-    return ExtraSteps(Held(firsts, INT64), Held(places, INT32), Held(weights, INT16))
+    return ExtraSteps(ConstantBuffer(firsts, INT64), ConstantBuffer(places, INT32), ConstantBuffer(weights, INT16))

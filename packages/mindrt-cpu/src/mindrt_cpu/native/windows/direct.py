@@ -21,7 +21,7 @@ from mindrt_cpu.native.products.blocks import (
 )
 from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
 from mindrt_cpu.native.products.tile import Rows, depths_per_step
-from mindrt_cpu.native.program import Held, KernelCode, View, unravel
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, View, unravel
 from mindrt_cpu.native.windows.geometry import Image, Numbers, Outlet, Records, list_positions, product
 from mindrt_cpu.native.windows.patches import copy_patches, depths_in_a_word, runs
 from mindrt_cpu.native.windows.shallow import multiply_shallow, split_shallow
@@ -52,7 +52,7 @@ class DirectConvolution:
     groups: Dim
     filters: Dim
     """In one group."""
-    weights: Held | View
+    weights: ConstantBuffer | View
     """A packed matrix [*window * channels, filters] for each group, or a view [groups, filters, channels, *window]."""
     factors: Type
     """What the tile multiplies: float32, int16 or bfloat16."""
@@ -82,7 +82,7 @@ class DirectConvolution:
         source = image.view.at(k) + group * channels * k.stride(image.view.strides[-1])
         right: Panels
         most_steps = BLOCK_DEPTH
-        if isinstance(self.weights, Held):
+        if isinstance(self.weights, ConstantBuffer):
             matrix_size = ceil_divide(filters, width) * width * steps * depths_per_step(self.weights.element)
             right = PackedPanels(k.memory(self.weights) + group * matrix_size, steps)
         else:

@@ -17,7 +17,7 @@ from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.products.packing import allocate_weights
 from mindrt_cpu.native.products.pairs import pack_pairs
 from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
-from mindrt_cpu.native.program import Description, Held, Passed, View
+from mindrt_cpu.native.program import ConstantBuffer, Description, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import byte_methods, planar, sliding
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
@@ -146,7 +146,7 @@ def _by_tap(weights: Array, lanes: Lanes) -> View:
     held = allocate_weights((*by_tap.shape[:3], (-(-by_tap.shape[3] // 16) | 1) * 16), dtypes.FLOAT32)
     held[..., : by_tap.shape[3]] = by_tap
     strides = (held.swapaxes(2, 3) if lanes.summed else held).strides
-    return passed_view(View(Held(held, FLOAT32), 0, tuple(stride // held.itemsize for stride in strides)))
+    return passed_view(View(ConstantBuffer(held, FLOAT32), 0, tuple(stride // held.itemsize for stride in strides)))
 
 
 def _live_by_tap(problem: Problem, weights: View) -> View | None:
@@ -183,7 +183,7 @@ def _planar(problem: Problem) -> planar.Planar | None:
     groups, filters, *_ = weights.shape
     if not 0 < filters <= planar.MOST_FILTERS:
         return None
-    held = Held(np.ascontiguousarray(np.moveaxis(weights, 1, -1), np.float32), FLOAT32)
+    held = ConstantBuffer(np.ascontiguousarray(np.moveaxis(weights, 1, -1), np.float32), FLOAT32)
     return planar.Planar(problem.image(), Passed(groups), filters, stride, Combine.WEIGHTED_SUM, held, epilogue)
 
 
@@ -211,7 +211,7 @@ def direct(problem: Problem, factors: Type) -> DirectConvolution:
     steps = dims.ceil_divide(depth, depths_in_a_word(factors))
     shallow = not source.zero and outlet.has_adjacent_channels and is_shallow(steps, source.batch, problem.counts)
     width = problem.site.target.panel_width
-    matrices: Held | View
+    matrices: ConstantBuffer | View
     if isinstance(weights, View):
         matrices = passed_view(weights)
         shallow = False

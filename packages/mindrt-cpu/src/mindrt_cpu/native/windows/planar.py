@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from mindrt.backend import Dim, dims
 from mindrt_cpu.native.codegen import FLOAT32, Pointer, Type, Value, Variable, ceil_divide, clamp, joined, minimum
 from mindrt_cpu.native.loops.steps import Epilogue
-from mindrt_cpu.native.program import Held, KernelCode, unravel
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode, unravel
 from mindrt_cpu.native.windows.geometry import Image, Span, list_positions, product
 from mindrt_cpu.native.windows.sliding import Combine
+from mindrt_cpu.runtime.target import Target
 
 MOST_FILTERS = 8
 """In a group. They share each vector of inputs."""
@@ -57,7 +57,7 @@ class Planar:
     stride: int
     """Along the last axis. It decides how vectors are loaded."""
     combine: Combine
-    weights: Held | None
+    weights: ConstantBuffer | None
     """Its axes are [group, channel, line, tap, filter]."""
     epilogue: Epilogue
     """Its positions are [batch, filter, *space]."""

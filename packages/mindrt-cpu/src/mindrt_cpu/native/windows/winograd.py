@@ -31,8 +31,7 @@ from mindrt_cpu.native.codegen import (
 )
 from mindrt_cpu.native.products.packing import allocate_weights
 from mindrt_cpu.native.products.tile import Lookahead, Rows, multiply_panel
-from mindrt_cpu.native.program import Held, KernelCode
-from mindrt_cpu.native.target import Target
+from mindrt_cpu.native.program import ConstantBuffer, KernelCode
 from mindrt_cpu.native.windows.geometry import (
     ADDRESSES_AT_A_TIME,
     Image,
@@ -42,6 +41,7 @@ from mindrt_cpu.native.windows.geometry import (
     list_positions,
 )
 from mindrt_cpu.native.windows.toom_cook import Tiling
+from mindrt_cpu.runtime.target import Target
 
 MOST_CHANNELS = 1024
 MOST_POINTS = 36
@@ -65,7 +65,7 @@ class WinogradConvolution:
     """Its channels are adjacent, and fill at least one vector."""
     filters: Dim
     tilings: tuple[Tiling, ...]
-    weights: Held
+    weights: ConstantBuffer
     """What `transform_filters` gave."""
     outlet: Outlet
 
@@ -216,7 +216,7 @@ class _Block:
                 outlet.deliver(k, pixel, column, found, columns)
 
 
-def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target) -> Held:
+def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target) -> ConstantBuffer:
     """Filters [filters, channels, *window] at the points, as panels in the order in which the kernel reads them."""
     count, channels, *_ = filters.shape
     matrix = functools.reduce(np.kron, (it.filter_matrix() for it in tilings))
@@ -230,7 +230,7 @@ def transform_filters(filters: Array, tilings: Sequence[Tiling], target: Target)
         # Not a product, which would wake the threads of NumPy's BLAS.
         panels = np.einsum("pt,tw->pw", matrix, by_tap.reshape(len(by_tap), -1)).ravel()
         packed[first * channels * len(matrix) :][: panels.size] = panels
-    return Held(packed, FLOAT32)
+    return ConstantBuffer(packed, FLOAT32)
 
 
 def _points(tilings: Sequence[Tiling]) -> int:

@@ -8,6 +8,7 @@ from mindrt.frontends.onnx.converters.operands import dim_of, flattened, require
 from mindrt.frontends.onnx.ranges import Natural
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Value, constant, dims, dtypes, require, static
+from mindrt.operators.distinct import distinct
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": "replace", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -182,11 +183,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> Sequenc
     row, previous = (op.take(rows, op.take(order, at, axis=0), axis=0) for at in (ranks, op.subtract(ranks, 1)))
     same = op.logical_or(op.equal(row, previous), op.logical_and(op.is_nan(row), op.is_nan(previous)))
     is_first = op.logical_or(op.equal(ranks, 0), op.logical_not(op.squeeze(op.reduce_min(same, axes=(1,)), 1)))
-    starts = op.nonzero(is_first)
-    ends = op.narrow(op.concat(starts, op.expand_dims(op.scalar_of(count), 0), axis=0), 0, 1, starts.shape[0])
-    firsts, counts = op.take(order, starts, axis=0), op.subtract(ends, starts)
-    groups = op.subtract(op.cumulative_sum(op.cast(is_first, dtypes.INT64), axis=0), 1)
-    inverse = op.scatter_along_axis(groups, order, groups, axis=0)
+    firsts, inverse, counts = distinct(order, is_first)
     if not sorted:
         firsts, by_appearance = op.sort.many(firsts, axis=0)
         counts = op.take(counts, by_appearance, axis=0)
