@@ -79,7 +79,9 @@ def main() -> int:
     if unknown := set(arguments.steps) - set(SECONDS):
         parser.error(f"there is no step {', '.join(unknown)}. {parser.epilog}")
     # As an exception, so that the step under way is ended too.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     os.environ["HF_HUB_OFFLINE"] = "1"
     command = [sys.executable, "-u", "-m", "benchmarks.gpu_steps", arguments.device]
     steps = {name: Step([*command, name], SECONDS[name] * arguments.slower) for name in arguments.steps or SECONDS}
