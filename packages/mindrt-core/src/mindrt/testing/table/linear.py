@@ -75,14 +75,15 @@ def _banded_attention(*inputs: Array, scale: float, causal_offset: int | None, z
 
 
 def _packed_attentions(draw: Draw) -> Iterator[Sample]:
+    # A constant, since the rules shuffle the feeds, and bounds have to rise.
     starts = np.array([0, 19, 19, 21, 26], np.int64)
     keys = draw(1, 2, 26, 16), draw(1, 2, 26, 8), starts
     usual = {"length": 19, "packs_queries": True, "scale": 0.25, "causal_offset": None, "zero_masked_rows": True}
     band = np.arange(-2, 17).reshape(19, 1), np.arange(1, 20).reshape(19, 1)
-    yield sample(draw(1, 4, 26, 16), *keys, draw(4, 1, 1, 19), **usual).fixed()
-    yield sample(draw(1, 4, 26, 16), *keys, **{**usual, "causal_offset": 0}).fixed()
-    yield sample(draw(1, 4, 26, 16), *keys, Draw(BOOL)(4, 1, 1, 19), np.array(False), *band, **usual).fixed()
-    yield sample(draw(4, 4, 3, 16), *keys, draw(4, 4, 3, 19), **{**usual, "packs_queries": False}).fixed()
+    yield sample(draw(1, 4, 26, 16), *keys, draw(4, 1, 1, 19), **usual).fixed(3)
+    yield sample(draw(1, 4, 26, 16), *keys, **{**usual, "causal_offset": 0}).fixed(3)
+    yield sample(draw(1, 4, 26, 16), *keys, Draw(BOOL)(4, 1, 1, 19), np.array(False), *band, **usual).fixed(3)
+    yield sample(draw(4, 4, 3, 16), *keys, draw(4, 4, 3, 19), **{**usual, "packs_queries": False}).fixed(3)
 
 
 def _packed_attention(
