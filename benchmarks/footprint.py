@@ -16,6 +16,9 @@ from benchmarks.processes import isolated, peak_megabytes
 from benchmarks.section import Settings, Table
 from benchmarks.workloads import HELD_OUT, WORKLOADS, play
 
+MODELS = ("minilm", "minilm-int8", "resnet50", "smollm2", "piper", "silero", "magika", "mobilenet")
+"""The zoo's others are measured when they are named."""
+
 
 @dataclass(frozen=True)
 class Life:
@@ -70,7 +73,7 @@ def measure(settings: Settings) -> Iterator[Table]:
         "processes. The targets are 10 s and 3 s (for MiniLM, 4 s and 1.5 s), 1.25 times onnxruntime's peak, and no "
         "compilation.",
     )
-    for model in settings.chosen(["minilm"] if settings.quick and not settings.names else zoo.MODELS):
+    for model in settings.chosen(zoo.MODELS if settings.names else MODELS[:1] if settings.quick else MODELS):
         print(f"starting {model}", file=sys.stderr)
         path = zoo.path(model)
         with tempfile.TemporaryDirectory() as cache:

@@ -36,8 +36,10 @@ end:
 
 
 def describe(threads: int) -> str:
+    from mindrt_cpu.runtime.host import host_target
+
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    parts = [f"{processor[0]}, {threads} threads", f"Python {platform.python_version()}"]
+    parts = [f"{processor[0]} ({host_target().name}), {threads} threads", f"Python {platform.python_version()}"]
     for package in ("onnxruntime", "openvino", "torch"):
         with suppress(PackageNotFoundError):
             parts.append(f"{package} {version(package)}")
