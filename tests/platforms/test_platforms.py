@@ -42,7 +42,9 @@ def minilm_result(tmp_path_factory):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_native_code_runs_on(platform, minilm_result, tmp_path, monkeypatch):
-    monkeypatch.delenv("MINDRT_CPU_TARGET", raising=False)
+    # These name instructions of this machine's, which the guest may lack.
+    for variable in ("MINDRT_CPU_TARGET", "OPENBLAS_CORETYPE"):
+        monkeypatch.delenv(variable, raising=False)
     start, target = PLATFORMS[platform]
     printed = start().run(
         tmp_path,
