@@ -177,6 +177,27 @@ def test_no_pattern_takes_exponential_time():
 
 
 @pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [
+        ("Tokenizer", TOKENS | {"tokenexp": "a*b"}),
+        ("Tokenizer", TOKENS | {"tokenexp": "(a|c)*b"}),
+        ("Tokenizer", TOKENS | {"tokenexp": "a+", "mincharnum": 2**30}),
+        ("Tokenizer", TOKENS | {"separators": ["a*b"]}),
+        ("RegexFullMatch", {"pattern": "((a?){1000}){10}"}),
+    ],
+)
+def test_a_timeout_stops_a_slow_pattern(kind, attributes):
+    """Each would take minutes or hours."""
+    source, feeds = node(kind, [words(*["a" * 10**6] * 100)], **attributes)
+    with pytest.raises(mindrt.DeadlineExceeded):
+        mindrt.load(source, device_options={"native": False}).run(feeds, timeout=0.05)
+
+
+def test_a_long_text_has_the_tokens_of_a_short_one():
+    agree(*node("Tokenizer", [words(" ".join(TEXTS) * 100)], **TOKENS, tokenexp=r"\b\w\w+\b"))
+
+
+@pytest.mark.parametrize(
     "pattern", ["(a", "a)", "[a", r"(a)\1", "(?=a)", "*a", "a**", "a{3,2}", "a{1001}", "[b-a]", "(((a{999}){999}){9})"]
 )
 def test_a_bad_pattern(pattern):

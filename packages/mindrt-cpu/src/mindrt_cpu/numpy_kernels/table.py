@@ -5,16 +5,32 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from mindrt.backend import Array, KernelTable, Operator, dtypes
+from mindrt.backend import Array, Arrays, FunctionKernel, KernelTable, Launch, Operator, RunControl, Sizes, dtypes
 
 Function: TypeAlias = Callable[..., Array | np.generic | tuple[Array, ...]]
 FunctionT = TypeVar("FunctionT", bound=Function)
 
 NUMPY_KERNELS = KernelTable("numpy")
+STOPPABLE: set[Operator] = set()
 
 
-def kernel(operator: Operator, *, widen: bool = False) -> Callable[[FunctionT], FunctionT]:
+class StoppableKernel(FunctionKernel):
+    """Its function loops in Python, and so is given the run's `control` to check."""
+
+    def resize(self, sizes: Sizes) -> Launch:
+        call = self.bind(sizes)
+
+        def launch(inputs: Arrays, outputs: Arrays, workspaces: Arrays, control: RunControl) -> Arrays:
+            result = call(*inputs, control=control)
+            return result if isinstance(result, tuple) else (result,)
+
+        return launch
+
+
+def kernel(operator: Operator, *, widen: bool = False, stoppable: bool = False) -> Callable[[FunctionT], FunctionT]:
     """Make a function the kernel of `operator`. Under `widen` it is given, and returns, float32 for 16-bit floats."""
+    if stoppable:
+        STOPPABLE.add(operator)
 
     def register(function: FunctionT) -> FunctionT:
         NUMPY_KERNELS.register(operator)(_quiet(_in_float32(function) if widen else function))

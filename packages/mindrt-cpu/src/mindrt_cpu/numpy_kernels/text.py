@@ -2,18 +2,22 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, repeat
+from typing import TypeVar
 
 import numpy as np
 
-from mindrt.backend import Array, DType, KernelError, dtypes
+from mindrt.backend import Array, DType, KernelError, RunControl, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels.automaton import automaton_for
 from mindrt_cpu.numpy_kernels.table import kernel
 
+Element = TypeVar("Element")
+
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+_ELEMENTS_BETWEEN_CHECKS = 1024
 
 kernel(op.equal_strings)(np.equal)
 kernel(op.join_strings)(np.add)
@@ -21,6 +25,20 @@ kernel(op.join_strings)(np.add)
 
 def _like(x: Array, elements: Iterable[object], dtype: DType = dtypes.STRING) -> Array:
     return np.fromiter(elements, dtype, x.size).reshape(x.shape)
+
+
+def _checked(elements: Sequence[Element], control: RunControl) -> Iterator[Element]:
+    """The same, for as long as the run should go on."""
+
+    def part(start: int) -> Sequence[Element]:
+        control.check()
+        return elements[start : start + _ELEMENTS_BETWEEN_CHECKS]
+
+    return chain.from_iterable(map(part, range(0, len(elements), _ELEMENTS_BETWEEN_CHECKS)))
+
+
+def _strings(x: Array, control: RunControl) -> Iterator[str]:
+    return _checked(x.ravel().tolist(), control)
 
 
 @kernel(op.look_up)
@@ -40,9 +58,9 @@ def rank_strings(x: Array) -> Array:
     return np.unique(x, return_inverse=True)[1].astype(np.int64).reshape(x.shape)
 
 
-@kernel(op.change_case)
-def change_case(x: Array, *, upper: bool) -> Array:
-    return _like(x, map(_upper if upper else _lower, x.flat))
+@kernel(op.change_case, stoppable=True)
+def change_case(x: Array, *, upper: bool, control: RunControl) -> Array:
+    return _like(x, map(_upper if upper else _lower, _strings(x, control)))
 
 
 def _upper(text: str) -> str:
@@ -55,11 +73,12 @@ def _lower(text: str) -> str:
     return text.replace("\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}", "i").lower()
 
 
-@kernel(op.format_numbers)
-def format_numbers(x: Array) -> Array:
+@kernel(op.format_numbers, stoppable=True)
+def format_numbers(x: Array, *, control: RunControl) -> Array:
     if x.dtype in dtypes.BITS:
-        return _like(x, map("{:d}".format, x.ravel().tolist()))
-    return _like(x, map(partial(_format_float, x.dtype == dtypes.FLOAT64), x.astype(np.float64).ravel().tolist()))
+        return _like(x, map("{:d}".format, _checked(x.ravel().tolist(), control)))
+    numbers = _checked(x.astype(np.float64).ravel().tolist(), control)
+    return _like(x, map(partial(_format_float, x.dtype == dtypes.FLOAT64), numbers))
 
 
 def _format_float(exactly: bool, number: float) -> str:
@@ -69,11 +88,11 @@ def _format_float(exactly: bool, number: float) -> str:
     return repr(number) if exactly and float(short) != number else short
 
 
-@kernel(op.parse_numbers)
-def parse_numbers(x: Array, *, dtype: DType) -> Array:
+@kernel(op.parse_numbers, stoppable=True)
+def parse_numbers(x: Array, *, dtype: DType, control: RunControl) -> Array:
     parse: Callable[[str], float] = float if dtype == dtypes.FLOAT64 else _parse_integer
     numbers = np.empty(x.size, dtype)
-    for index, text in enumerate(x.flat):
+    for index, text in enumerate(_strings(x, control)):
         try:
             numbers[index] = parse(text)
         except (OverflowError, ValueError):
@@ -88,9 +107,9 @@ def _parse_integer(text: str) -> int:
         return int(float(text))
 
 
-@kernel(op.match_pattern)
-def match_pattern(x: Array, *, pattern: str) -> Array:
-    return _like(x, map(automaton_for(pattern).matches, x.flat), dtypes.BOOL)
+@kernel(op.match_pattern, stoppable=True)
+def match_pattern(x: Array, *, pattern: str, control: RunControl) -> Array:
+    return _like(x, map(automaton_for(pattern).matches, _strings(x, control), repeat(control)), dtypes.BOOL)
 
 
 def _filled_up(x: Array, rows: Sequence[Sequence[str]], fill: str) -> tuple[Array, Array]:
@@ -103,18 +122,23 @@ def _filled_up(x: Array, rows: Sequence[Sequence[str]], fill: str) -> tuple[Arra
     return table, lengths
 
 
-@kernel(op.split_strings)
-def split_strings(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
+@kernel(op.split_strings, stoppable=True)
+def split_strings(x: Array, *, delimiter: str, most: int, control: RunControl) -> tuple[Array, Array]:
     if delimiter:
-        return _filled_up(x, [text.split(delimiter, most) if text else [] for text in x.flat], "")
-    return _filled_up(x, [text.strip().split(None, most) for text in x.flat], "")
+        return _filled_up(x, [text.split(delimiter, most) if text else [] for text in _strings(x, control)], "")
+    return _filled_up(x, [text.strip().split(None, most) for text in _strings(x, control)], "")
 
 
-@kernel(op.tokenize)
-def tokenize(x: Array, *, pattern: str, separators: tuple[str, ...], least: int, fill: str, marked: bool) -> Array:
-    rows = list(map(automaton_for(pattern).find_all, x.flat, repeat(least))) if pattern else [[it] for it in x.flat]
+@kernel(op.tokenize, stoppable=True)
+def tokenize(
+    x: Array, *, pattern: str, separators: tuple[str, ...], least: int, fill: str, marked: bool, control: RunControl
+) -> Array:
+    if pattern:
+        rows = list(map(automaton_for(pattern).find_all, x.flat, repeat(least), repeat(control)))
+    else:
+        rows = [[text] for text in _strings(x, control)]
     for separator in map(automaton_for, separators):
-        rows = [[part for text in row for part in separator.split(text) if len(part) >= least] for row in rows]
+        rows = [[part for text in row for part in separator.split(text, control) if len(part) >= least] for row in rows]
     if marked and any(rows):
         rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
     return _filled_up(x, rows, fill)[0]
