@@ -122,19 +122,19 @@ class _Reader:
         if self.take(r"\."):
             return Character("(?s:.)" if "s" in flags else ".")
         if opening := self.take(r"\[(\^?)"):
-            return _character(self._members(), flags, negated=bool(opening[1]))
-        if (ranges := self._class()) is None:
+            return _character(self._members(flags), flags, negated=bool(opening[1]))
+        if (ranges := self._class(flags)) is None:
             code = self._literal()
             ranges = [(code, code)]
         return _character(ranges, flags)
 
-    def _members(self) -> Ranges:
+    def _members(self, flags: frozenset[str]) -> Ranges:
         ranges: Ranges = []
         start = self.position
         while self.position == start or not self.take(r"\]"):
             if named := self.take(r"\[:(\^?)(\w\w+):\]"):
-                ranges += _named(named[2], negated=bool(named[1]))
-            elif (escaped := self._class()) is not None:
+                ranges += _complement(_named(named[2]), flags) if named[1] else _named(named[2])
+            elif (escaped := self._class(flags)) is not None:
                 ranges += escaped
             else:
                 low = self._literal()
@@ -143,12 +143,12 @@ class _Reader:
                     raise ValueError("a range of characters runs backwards")
         return ranges
 
-    def _class(self) -> Ranges | None:
+    def _class(self, flags: frozenset[str]) -> Ranges | None:
         if perl := self.take(r"\\([dswDSW])"):
-            return _named(perl[1].lower(), negated=perl[1].isupper())
+            return _complement(_named(perl[1].lower()), flags) if perl[1].isupper() else _named(perl[1])
         if found := self.take(r"\\([pP])(?:\{(\^?)(\w+)\}|(\w))"):
             ranges = _category(found[3] or found[4])
-            return _complement(ranges) if (found[1] == "P") != bool(found[2]) else ranges
+            return _complement(ranges, flags) if (found[1] == "P") != bool(found[2]) else ranges
         return None
 
     def _literal(self) -> int:
@@ -185,16 +185,19 @@ def _character(ranges: Ranges, flags: frozenset[str], *, negated: bool = False) 
     return Character(f"(?{'i' * ('i' in flags)}:[{'^' * negated}{members}])")
 
 
-def _named(name: str, *, negated: bool) -> Ranges:
+def _named(name: str) -> Ranges:
     if name not in _NAMED:
         raise ValueError(f"there is no class [:{name}:]")
     codes = list(map(ord, _NAMED[name]))
-    ranges = list(zip(codes[::2], codes[1::2], strict=True))
-    return _complement(ranges) if negated else ranges
+    return list(zip(codes[::2], codes[1::2], strict=True))
 
 
-def _complement(ranges: Ranges) -> Ranges:
-    """Of ranges that rise."""
+def _complement(ranges: Ranges, flags: frozenset[str]) -> Ranges:
+    """Of ranges that rise. Where case is ignored, the Kelvin sign must go with "k", or it would bring that back."""
+    if "i" in flags:
+        others = set(re.findall(_character(ranges, flags).source, _cased()))
+        others -= set(re.findall(_character(ranges, frozenset()).source, _cased()))
+        ranges = sorted(ranges + [(code, code) for code in map(ord, others)])
     lows = [0, *(high + 1 for _, high in ranges)]
     highs = [*(low - 1 for low, _ in ranges), sys.maxunicode]
     return [(low, high) for low, high in zip(lows, highs, strict=True) if low <= high]
@@ -205,6 +208,12 @@ def _category(name: str) -> Ranges:
     if not ranges and name != "Any":
         raise ValueError(f"mindrt knows Unicode's general categories, but not {name!r}")
     return ranges or [(0, sys.maxunicode)]
+
+
+@lru_cache(1)
+def _cased() -> str:
+    """The characters that have another case, all of which are in Unicode's first two planes."""
+    return "".join(each for each in map(chr, range(0x20000)) if each.lower() != each.upper())
 
 
 @lru_cache(1)
