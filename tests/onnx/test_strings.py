@@ -106,3 +106,12 @@ def test_elements_of_any_type_move_as_floats_do(move, code, rank_is_known):
     (expected,) = run(source, {"x": floats(x)}, device_options={"native": False})
     source.graph.input[0].type.CopyFrom(helper.make_tensor_type_proto(code, ["n", "m"] if rank_is_known else None))
     np.testing.assert_array_equal(*run(source, {"x": meanings[x]}), meanings[expected.astype(int)], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"), [(TensorProto.INT4, [2, -3, 0, 2, -7]), (TensorProto.UINT2, [2, 1, 0, 2, 1])]
+)
+def test_floats_are_rounded_to_the_smallest_integers(code, expected):
+    source = model(f"g (float[n] x) => (y) {{ y = Cast <to = {code}> (x) }}", 25)
+    (y,) = run(source, {"x": floats([1.7, -2.6, 0.5, 1.5, 9])}, device_options={"native": False})
+    assert y.astype(int).tolist() == expected

@@ -13,6 +13,7 @@ from mindrt.operators.elementwise import (
     less_equal,
     logical_and,
     reinterpret,
+    rint,
     shift_right,
     subtract,
     where,
@@ -53,7 +54,9 @@ def from_small(x: Value) -> Value:
 def to_small(x: Value, dtype: DType, *, saturate: bool = True, rounding: str = "up") -> Value:
     """Under `saturate`, floats stop at the largest finite ones. `rounding` is for powers of two only."""
     if dtype in dtypes.SMALL_INTEGERS:
-        return convert_small(cast(cast(x, dtypes.INT64) if x.dtype in dtypes.FLOATS else x, dtypes.INT8), dtype=dtype)
+        # Unlike the wider integers, these are rounded to.
+        whole = cast(rint(x), dtypes.INT64) if x.dtype in dtypes.FLOATS else x
+        return convert_small(cast(whole, dtypes.INT8), dtype=dtype)
     if dtype == dtypes.FLOAT8_E8M0:
         return _to_powers_of_two(absolute(cast(x, dtypes.FLOAT64)), saturate, rounding)
     x = x if x.dtype == dtypes.FLOAT64 else cast(x, dtypes.FLOAT32)
