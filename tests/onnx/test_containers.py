@@ -83,6 +83,29 @@ def test_the_stand_in_names_their_types_as_onnxruntime_does(text):
     assert ours == theirs
 
 
+def test_the_stand_in_binds_them_and_passes_them_on():
+    session = stand_in.InferenceSession(with_ml(MAPPING).SerializeToString())
+    maps, features = session.run_with_ort_values(None, {"features": {"b": 2}})
+    assert not maps.is_tensor()
+    with pytest.raises(AttributeError, match="holds no tensor"):
+        maps.numpy()
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("features", features)
+    binding.bind_output("maps")
+    session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu() == [[{7: 0, 3: 2}]]
+
+
+def test_mapped_sequences_must_be_equally_long():
+    text = """g (seq(float[1]) a, seq(float[1]) b) => (sums) {
+      sums = SequenceMap (a, b) <body = f (x, y) => (z) { z = Add (x, y) }>
+    }"""
+    loaded = mindrt.load(model(text), device_options={"native": False})
+    assert results(loaded, {"a": [[1]], "b": [[2]]}) == [[[3]]]
+    with pytest.raises(mindrt.InputError, match="sequences have"):
+        loaded.run({"a": [[1]], "b": [[2], [3]]})
+
+
 def test_the_signature():
     loaded = mindrt.load(with_ml(MAPPING))
     assert str(loaded.outputs["maps"]) == "sequence(map(int64, float32[]))"

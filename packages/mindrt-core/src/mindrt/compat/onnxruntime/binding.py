@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mindrt.compat.onnxruntime.element_types import ElementType
 from mindrt.compat.onnxruntime.options import RunOptions
-from mindrt.compat.onnxruntime.values import OrtValue
+from mindrt.compat.onnxruntime.values import OrtValue, value_of
 from mindrt.errors import InputError
 from mindrt.ir import Array
 
@@ -63,7 +63,7 @@ class IOBinding:
         return list(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Array]:
-        return [value.numpy().copy() for value in self._results]
+        return [value._copy_to_host() for value in self._results]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -81,12 +81,13 @@ class IOBinding:
         if not self._targets:
             raise InputError("no output is bound: call bind_output first.")
         results = self._session._fetch(list(self._targets), self._inputs, run_options, self._session._on_host)
-        self._results = [self._deliver(name, OrtValue(data)) for name, data in zip(self._targets, results, strict=True)]
+        self._results = [self._deliver(name, value_of(data)) for name, data in zip(self._targets, results, strict=True)]
 
     def _deliver(self, name: str, result: OrtValue) -> OrtValue:
         target = self._targets[name]
         if isinstance(target, str):
-            return result if target == result.device_name() else OrtValue.ortvalue_from_numpy(result.numpy(), target)
+            stays = target == result.device_name() or not result.is_tensor()
+            return result if stays else OrtValue.ortvalue_from_numpy(result.numpy(), target)
         try:
             target.update_inplace(result)
         except InputError as error:

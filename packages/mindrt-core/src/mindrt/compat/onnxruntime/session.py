@@ -19,7 +19,7 @@ from mindrt.compat.onnxruntime.loading import load_model
 from mindrt.compat.onnxruntime.options import RunOptions, SessionOptions, outcome
 from mindrt.compat.onnxruntime.providers import CPU, Provider, ProviderOptions, Providers, choose_provider, forgiving
 from mindrt.compat.onnxruntime.size_names import disagree, shared_sizes, without_size_names
-from mindrt.compat.onnxruntime.values import OrtValue
+from mindrt.compat.onnxruntime.values import OrtValue, value_of
 from mindrt.errors import InputError, MindrtError
 from mindrt.ir import Array, dtypes
 from mindrt.model import Model
@@ -71,7 +71,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        return list(map(OrtValue, self._fetch(output_names, input_dict_ort_values, run_options, to_host=True)))
+        return list(map(value_of, self._fetch(output_names, input_dict_ort_values, run_options, to_host=True)))
 
     def run_async(
         self,
@@ -168,7 +168,7 @@ class InferenceSession:
 
     def _prepare(self, input_feed: Feeds) -> tuple[Model, Feeds]:
         feeds = {
-            name: feed._data if isinstance(feed, OrtValue) else feed
+            name: feed._content() if isinstance(feed, OrtValue) else feed
             for name, feed in input_feed.items()
             if feed is not None
         }

@@ -1,10 +1,12 @@
-"""`OrtValue`: a tensor on the host or on a device."""
+"""`OrtValue`: a tensor on the host or on a device, or a sequence, a map or an absent optional that a run gave."""
 
 from __future__ import annotations
 
 import ctypes
 import math
 from collections.abc import Sequence
+from copy import deepcopy
+from typing import NoReturn, cast
 
 import numpy as np
 
@@ -53,6 +55,12 @@ class OrtValue:
         if min(shape, default=0) < 0 or (size and not address):
             raise InputError(f"there can be no buffer of shape {list(shape)} at the address {address}.")
         return cls(np.ndarray(shape, dtype, memoryview((ctypes.c_byte * size).from_address(address)) if size else None))
+
+    def _content(self) -> object:
+        return self._data
+
+    def _copy_to_host(self) -> Array:
+        return self.numpy().copy()
 
     def numpy(self) -> Array:
         return np.asarray(self._data)
@@ -108,3 +116,35 @@ class OrtValue:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._data.__dlpack_device__()
+
+
+class _Container(OrtValue):
+    """It can be fed to another run, and `IOBinding.copy_outputs_to_cpu` gives what is in it."""
+
+    def __init__(self, content: object) -> None:
+        self._held = content
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError("this OrtValue holds no tensor. `run` gives a sequence as a list, and a map as a dict.")
+
+    def _content(self) -> object:
+        return self._held
+
+    def _copy_to_host(self) -> Array:
+        return cast("Array", deepcopy(self._held))
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._held is not None
+
+    def is_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._held, list) and all(isinstance(each, np.ndarray) for each in self._held)
+
+
+def value_of(result: object) -> OrtValue:
+    return OrtValue(result) if isinstance(result, np.ndarray | mindrt.Tensor) else _Container(result)

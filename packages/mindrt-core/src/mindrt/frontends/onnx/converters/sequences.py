@@ -224,13 +224,22 @@ def map_sequence(first: Tensors, *others: Value | Tensors, body: Body) -> Sequen
         tensors = to_tensors(results, [position] * len(results))
         return [insert(sequence, x) for sequence, x in zip(sequences, tensors, strict=True)]
 
+    lengths = [length(x) for x in (first, *others) if not isinstance(x, Value)]
+    count = when_typed(_common_length, *lengths) if lengths[1:] else lengths[0]
     nothing = boxed(Listed(())) if isinstance(first, Boxed) else Listed(())
     outputs: Sequence[Tensors] = [nothing] * len(body.graph.outputs)
     if not isinstance(first, Listed):
-        return repeat(length(first), constant(True), outputs, lambda trip, going, *x: [going, *extended(trip, x)])
+        return repeat(count, constant(True), outputs, lambda trip, going, *x: [going, *extended(trip, x)])
     for index in range(len(first.elements)):
         outputs = extended(op.scalar_of(index), outputs)
     return outputs
+
+
+def _common_length(first: Value, *others: Value) -> Value:
+    count = dim_of(first)
+    for other in map(dim_of, others):
+        require(dims.equal(count, other), "its sequences have {} and {} elements", count, other)
+    return first
 
 
 @converter("Optional", containers=True)
