@@ -51,6 +51,9 @@ FLOATS = np.float32([[1.5, np.nan, -0.0], [7, 2, 1e-7]])
         ("Tokenizer", [TEXTS], TOKENS | {"separators": [""], "mark": 1}),
         ("Tokenizer", [TEXTS], TOKENS | {"separators": [" ", "[,']|_2"], "mincharnum": 2}),
         ("Tokenizer", [words("", " ")], TOKENS | {"separators": [" "], "mark": 1}),
+        ("MurmurHash3", [words(*TEXTS, "a", "ab")], {"domain": MICROSOFT, "positive": 0}),
+        ("MurmurHash3", [np.int64([[-3, 2**40]])], {"domain": MICROSOFT, "seed": -7}),
+        ("MurmurHash3", [FLOATS], {"domain": MICROSOFT, "seed": 42}),
         ("StringSplit", [TEXTS[:3]], {"outputs": 2, "maxsplit": 2}),
         ("StringSplit", [TEXTS], {"outputs": 2, "delimiter": " "}),
         ("StringConcat", [TEXTS[:, None], TEXTS], {}),
@@ -169,6 +172,11 @@ def test_regular_expressions_mean_what_they_do_to_re2(seed):
         pattern = random_pattern(draw)
         agree(*node("RegexFullMatch", [texts], pattern=pattern))
         agree(*node("Tokenizer", [texts], **TOKENS, tokenexp=pattern))
+
+
+@pytest.mark.parametrize("pattern", [r"(?i)\W", r"(?i)[^\W]", "(?i)[[:^alpha:]]", r"(?i)\P{Lu}"])
+def test_a_negated_class_that_ignores_case(pattern):
+    agree(*node("RegexFullMatch", [words(*"aikKsSéÉ1 \N{KELVIN SIGN}")], pattern=pattern))
 
 
 def test_no_pattern_takes_exponential_time():

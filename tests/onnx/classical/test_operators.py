@@ -5,7 +5,7 @@ import pytest
 
 import mindrt
 from tests.onnx.classical.making import one_node
-from tests.onnx.making import assert_same, peer, run
+from tests.onnx.making import assert_same, peer, run, single_node
 
 RANDOM = np.random.default_rng(0)
 X = np.concatenate([RANDOM.standard_normal((9, 3)), [[0, 0, 0], [-1, -2, -3]]]).astype(np.float32)
@@ -79,3 +79,14 @@ def test_an_operator_agrees_with_onnxruntime(kind, inputs, attributes, native):
 def test_attributes_that_do_not_fit_are_refused(kind, attributes, message):
     with pytest.raises(mindrt.MindrtError, match=message):
         mindrt.load(one_node(kind, X, **attributes)[0])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_distances_between_rows(metric):
+    a, b = np.float32([[1000, 1000.5], [0, -2], [3, 4]]), np.float32([[1000, 1000.25], [3, 4]])
+    source, feeds = single_node("CDist", [a, b], opset=18, symbolic=True, domain="com.microsoft", metric=metric)
+    source.opset_import.add(domain="com.microsoft", version=1)
+    squares = ((a[:, None] - b) ** 2).sum(axis=2)
+    assert_same(
+        run(source, feeds, device_options={"native": False}), [squares**0.5 if metric == "euclidean" else squares]
+    )

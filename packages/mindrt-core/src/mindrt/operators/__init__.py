@@ -62,8 +62,8 @@ __all__ += [
     "BOXED_DTYPES", "Vocabulary", "box_element", "box_erased", "box_inserted", "box_is_present", "box_joined",
     "box_kind", "box_length", "box_maps", "box_optional", "box_rows", "box_sequence", "change_case", "continue_cache",
     "convert_small", "decode_image", "equal_strings", "format_numbers", "from_small", "join_strings", "look_up",
-    "match_pattern", "parse_numbers", "patterns", "rank_strings", "real_fourier_transform", "split_strings", "to_small",
-    "tokenize", "unbox", "unbox_any", "unbox_map", "write_rows",
+    "match_pattern", "murmur_hash", "parse_numbers", "patterns", "rank_strings", "real_fourier_transform",
+    "split_strings", "to_small", "tokenize", "unbox", "unbox_any", "unbox_map", "write_rows",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

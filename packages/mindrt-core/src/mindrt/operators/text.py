@@ -106,6 +106,14 @@ def parse_numbers(x: Value, *, dtype: DType) -> ValueType:
 
 
 @operator()
+def murmur_hash(x: Value, *, seed: int) -> ValueType:
+    """The 32-bit MurmurHash3 of each element, as uint32: of a string's UTF-8, or of a number's little-endian bytes."""
+    common_dtype(x, among=dtypes.NUMBERS | {dtypes.STRING})
+    require(0 <= seed < 2**32, "the seed {} does not fit 32 bits", seed)
+    return ValueType(dtypes.UINT32, x.shape)
+
+
+@operator()
 def match_pattern(x: Value, *, pattern: str) -> ValueType:
     """Whether each string as a whole matches a regular expression, which is in RE2's syntax."""
     _require_strings(x)

@@ -16,7 +16,7 @@ from mindrt_cpu.numpy_kernels import (  # noqa: F401 (each family fills the tabl
     signal,
     windows,
 )
-from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS, STOPPABLE, StoppableKernel
+from mindrt_cpu.numpy_kernels.table import NUMPY_KERNELS
 
 __all__ = ["NUMPY_KERNELS", "kernel_for"]
 
@@ -24,7 +24,5 @@ __all__ = ["NUMPY_KERNELS", "kernel_for"]
 def kernel_for(node: Node) -> FunctionKernel | Declined:
     if node.operator not in NUMPY_KERNELS.functions:
         from mindrt_cpu.numpy_kernels import boxes, images, small_numbers, text  # noqa: F401 (seldom needed)
-    if node.operator in STOPPABLE:
-        return StoppableKernel(node, NUMPY_KERNELS.functions[node.operator], f"numpy {node.operator.name}")
     # NumPy reads any strides, so for its kernels one layout is as good as another.
     return FunctionKernel(node, np.array) if node.operator is op.relayout else NUMPY_KERNELS.kernel(node)

@@ -5,16 +5,27 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from mindrt.backend import Array, Arrays, FunctionKernel, KernelTable, Launch, Operator, RunControl, Sizes, dtypes
+from mindrt.backend import (
+    Array,
+    Arrays,
+    Declined,
+    FunctionKernel,
+    KernelTable,
+    Launch,
+    Node,
+    Operator,
+    RunControl,
+    Sizes,
+    dtypes,
+)
 
 Function: TypeAlias = Callable[..., Array | np.generic | tuple[Array, ...]]
 FunctionT = TypeVar("FunctionT", bound=Function)
 
-NUMPY_KERNELS = KernelTable("numpy")
-STOPPABLE: set[Operator] = set()
+_STOPPABLE: set[Operator] = set()
 
 
-class StoppableKernel(FunctionKernel):
+class _StoppableKernel(FunctionKernel):
     """Its function loops in Python, and so is given the run's `control` to check."""
 
     def resize(self, sizes: Sizes) -> Launch:
@@ -27,10 +38,21 @@ class StoppableKernel(FunctionKernel):
         return launch
 
 
+class _NumpyTable(KernelTable):
+    def kernel(self, node: Node) -> FunctionKernel | Declined:
+        found = super().kernel(node)
+        if isinstance(found, Declined) or node.operator not in _STOPPABLE:
+            return found
+        return _StoppableKernel(node, found.function, found.name)
+
+
+NUMPY_KERNELS = _NumpyTable("numpy")
+
+
 def kernel(operator: Operator, *, widen: bool = False, stoppable: bool = False) -> Callable[[FunctionT], FunctionT]:
     """Make a function the kernel of `operator`. Under `widen` it is given, and returns, float32 for 16-bit floats."""
     if stoppable:
-        STOPPABLE.add(operator)
+        _STOPPABLE.add(operator)
 
     def register(function: FunctionT) -> FunctionT:
         NUMPY_KERNELS.register(operator)(_quiet(_in_float32(function) if widen else function))

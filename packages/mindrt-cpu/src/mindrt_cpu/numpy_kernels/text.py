@@ -12,6 +12,7 @@ import numpy as np
 from mindrt.backend import Array, DType, KernelError, RunControl, dtypes
 from mindrt.backend import operators as op
 from mindrt_cpu.numpy_kernels.automaton import automaton_for
+from mindrt_cpu.numpy_kernels.hashing import murmur3
 from mindrt_cpu.numpy_kernels.table import kernel
 
 Element = TypeVar("Element")
@@ -105,6 +106,16 @@ def _parse_integer(text: str) -> int:
         return int(text)
     except ValueError:
         return int(float(text))
+
+
+@kernel(op.murmur_hash, stoppable=True)
+def murmur_hash(x: Array, *, seed: int, control: RunControl) -> Array:
+    if x.dtype == dtypes.STRING:
+        keys = (text.encode(errors="surrogatepass") for text in _strings(x, control))
+    else:
+        data, size = x.astype(x.dtype.newbyteorder("<")).tobytes(), x.dtype.itemsize
+        keys = (data[start : start + size] for start in _checked(range(0, len(data), size), control))
+    return _like(x, map(murmur3, keys, repeat(seed), repeat(control)), dtypes.UINT32)
 
 
 @kernel(op.match_pattern, stoppable=True)

@@ -66,3 +66,8 @@ def tokenize(
         require(mincharnum == 1, "mincharnum must be 1 where each character is a token")
         pattern, separators = "(?s).", ()
     return op.tokenize(x, pattern=pattern, separators=separators, least=mincharnum, fill=pad_value, marked=mark)
+
+
+@converter("MurmurHash3", domain=MICROSOFT)
+def murmur_hash(x: Value, *, positive: bool = True, seed: int = 0) -> Value:
+    return op.cast(op.murmur_hash(x, seed=seed % 2**32), dtypes.UINT32 if positive else dtypes.INT32)

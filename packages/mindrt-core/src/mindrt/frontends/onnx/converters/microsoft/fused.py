@@ -170,3 +170,14 @@ def group_norm(
     result = normalisation.group_norm(images, *weights, num_groups=groups, epsilon=epsilon)
     result = activations.swish(result) if activation else result
     return op.move_axis(result, 1, -1) if channels_last else result
+
+
+@converter("CDist", domain=MICROSOFT)
+def distances(a: Value, b: Value, *, metric: Literal["euclidean", "sqeuclidean"] = "sqeuclidean") -> Value:
+    """Between each row of `a` and each of `b`. They are differences of products, which cancel, so float64 is used."""
+    require(a.rank == b.rank == 2, "expected two matrices, not {} and {}", a.type, b.type)
+    dtype = op.common_dtype(a, b, among=dtypes.FLOATS)
+    rows, columns = op.cast(a, dtypes.FLOAT64), op.matrix_transpose(op.cast(b, dtypes.FLOAT64))
+    lengths = total(*(op.reduce_sum(op.multiply(x, x), axes=(axis,)) for x, axis in ((rows, 1), (columns, 0))))
+    squares = op.maximum(op.subtract(lengths, op.multiply(op.matmul(rows, columns), 2)), 0)
+    return op.cast(op.sqrt(squares) if metric == "euclidean" else squares, dtype)
