@@ -158,9 +158,52 @@ def test_an_axis_that_has_the_fixed_length_by_chance_is_not_zeroed():
     assert_as_plain(mindrt.load(graph, skip_padding="mask", **NUMPY), plainly(graph), ragged(1, 3), [True])
 
 
-def test_a_nan_that_is_fed_in_the_padding_spreads_as_before():
-    graph, feeds = graph_of(Maker.linear, Maker.masked_mean), ragged(2, 3, 4)
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
+def test_an_output_with_one_axis_of_all_tokens_is_zeroed_only_if_their_order_is_known(order):
+    def flatten(maker, x):
+        return op.reshape(op.transpose(x, permutation=order), shape=(maker.batch * maker.length, WIDTH))
+
+    graph, feeds = graph_of(Maker.linear, flatten, Maker.linear), ragged(2, 5, 3)
+    expected = plainly(graph).run(feeds)["output_0"]
+    if order == (0, 1, 2):
+        expected *= feeds["mask"].reshape(-1, 1)
+    found = plainly(rewritten(graph, skip_padding="mask")).run(feeds)["output_0"]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_row_that_the_data_chooses_is_read_once_it_is_known():
+    def counted_row(maker, x):
+        return op.narrow(x, 1, op.nonzero(op.pick(maker.mask, 0, 0)).shape[0], 1)
+
+    graph = graph_of(Maker.linear, counted_row)
+    assert_as_plain(plainly(rewritten(graph)), plainly(graph), ragged(2, 3))
+
+
+def test_a_state_may_carry_a_cache_that_has_the_axes_of_the_mask():
+    shape = Symbol("batch"), Symbol("length")
+    with Builder() as builder:
+        x = builder.input(ValueType(FLOAT, (*shape, WIDTH)), "x")
+        past = builder.input(ValueType(FLOAT, (*shape, Symbol("known"))), "past")
+        maker = Maker(np.random.default_rng(0), builder.input(ValueType(dtypes.INT64, shape), "mask"))
+        graph = builder.finish([maker.masked_mean(maker.linear(x)), op.concat(past, x, axis=2)])
+    model, feeds = mindrt.load(graph), ragged(2, 3)
+    assert model.report().padding[0].startswith("left out") and model.signature.caches
+    state = model.new_state({"past": "output_1"}, {"past": feeds["x"]})
+    mean, present = plainly(graph).run({**feeds, "past": feeds["x"]}).values()
+    np.testing.assert_allclose(model.run(feeds, state=state)["output_0"], mean, atol=1e-5)
+    np.testing.assert_array_equal(state["past"], present)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
+def test_a_nan_that_is_fed_in_the_padding_spreads_as_before(order):
+    shape = Symbol("batch"), Symbol("length"), WIDTH
+    with Builder() as builder:
+        x = builder.input(ValueType(FLOAT, tuple(shape[axis] for axis in order)), "x")
+        maker = Maker(np.random.default_rng(0), builder.input(ValueType(dtypes.INT64, shape[:2]), "mask"))
+        graph = builder.finish([maker.masked_mean(maker.linear(op.transpose(x, permutation=order)))])
+    feeds = ragged(2, 3, 4)
     feeds["x"][1, 5, 0] = np.nan
+    feeds["x"] = feeds["x"].transpose(order)
     model = plainly(rewritten(graph))
     assert model.report().padding[0].startswith("left out")
     assert np.isnan(model.run(feeds)["output_0"]).any(axis=(1, 2)).tolist() == [False, True, False]

@@ -21,8 +21,8 @@ def find_tokens(
     """The tokens to compute, under a `mask` of shape [sentences, length]. Only the compiler adds it.
 
     They are those where it is 1. A sentence is kept whole if its mask has anything but 0 and 1, is 0 at one of the
-    positions `read`, under `keeps_empty` has no 1, or under `only_ends` has a 1 after a 0; and if any of its `numbers`
-    is NaN, or 10,000 or more from zero.
+    positions `read`, under `keeps_empty` has no 1, or under `only_ends` has a 1 after a 0. All are kept whole if an
+    element of `numbers` is NaN, or 10,000 or more from zero.
 
     The int64 results are each token's position in the flattened mask; for each element of the mask the number of its
     token, or -1; and each sentence's first token, with the count of all after the last.

@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
 
 def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
     sentences, length = mask.shape
-    if np.count_nonzero(mask) == mask.size:
+    if np.count_nonzero(mask) == mask.size or not all((np.abs(array) < _LARGE).all() for array in numbers):
         positions = np.arange(mask.size, dtype=np.int64)
         return Tokens(positions, positions.reshape(mask.shape), np.arange(sentences + 1, dtype=np.int64) * length)
     kept = mask == 1
@@ -32,8 +32,6 @@ def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
         whole |= (kept[:, 1:] > kept[:, :-1]).any(axis=1)
     for position in rule.read:
         whole |= ~kept[:, position]
-    for array in numbers:
-        whole |= ~(np.abs(array) < _LARGE).reshape(sentences, -1).all(axis=1)
     kept[whole] = True
     # The slot of a token that is left out is -1, and there must be a last token for that to name.
     if not kept.any():

@@ -159,8 +159,9 @@ class _Packer:
         read = {position for node, position in needs.reads.items() if node.inputs[0].producer in self._chosen}
         has_other_queries = any(node in self._chosen and not packs for node, packs in needs.attentions.items())
         # A NaN or a huge number that is fed in the padding gets past the mask, and must still do so.
-        fed = (it for it in self._graph.inputs if it is not mask and places.get(it) == places.of_mask)
-        numbers = [] if needs.is_asked else [it for it in fed if it.dtype in dtypes.FLOATS]
+        # An input that no node reads may be a state's cache, which is given without its numbers.
+        fed = (it for it in self._graph.inputs if it is not mask and it.known_type and self._graph.consumers.get(it))
+        numbers = [] if needs.is_asked else [it for it in fed if it.dtype in dtypes.FLOATS and places.length in it.shape]
         with at(Origin(f"input {mask.name!r}")):
             return Tokens(
                 mask,

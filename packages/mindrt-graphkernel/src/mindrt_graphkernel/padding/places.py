@@ -94,13 +94,16 @@ class Places:
 
     def _guess(self, value: Value, node: Node | None) -> None:
         candidates = list(self._candidates(value.shape)) if value.known_type else []
-        # An axis may have a fixed length by chance, but not a symbolic one.
-        is_telling = not isinstance(self.length, int)
-        found = candidates[0] if is_telling and len(candidates) == 1 else None
+        telling = [it for it in candidates if self._is_told_by_sizes(it)]
+        found = telling[0] if len(telling) == len(candidates) == 1 else None
         if found is None and value.known_type and node and value is node.outputs[0]:
             found = self._followed(node, candidates) or self._mixed(node, candidates)
-        if found := found or (candidates[0] if is_telling and candidates else None):
+        if found := found or next(iter(telling), None):
             self._found[value] = found
+
+    def _is_told_by_sizes(self, place: Place) -> bool:
+        """An axis may have a fixed length by chance. One that holds all the tokens may have them in another order."""
+        return not isinstance(self.length, int) and (place.batch is not None or self.batch == 1)
 
     def _followed(self, node: Node, candidates: list[Place]) -> Place | None:
         for place in candidates:

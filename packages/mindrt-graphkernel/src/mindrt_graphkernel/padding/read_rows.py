@@ -20,6 +20,9 @@ class _Row(NamedTuple):
 
 def compute_read_rows(graph: Graph, callback: Callback) -> Graph:
     reads = {node: row for node in graph.nodes if node.operator is op.strided_slice and (row := _row_read_by(node))}
+    # A size that comes from the data may not be known yet where the row would be computed.
+    late = {size for node in graph.nodes for size in node.defines}
+    reads = {node: row for node, row in reads.items() if late.isdisjoint(dims.symbols_of([row.start, row.size]))}
     wanted = _rows_wanted(graph, reads) if reads else {}
     # A slice takes the row from whichever form its input has, so it may follow a node without being chosen itself.
     chosen = worthwhile(graph, {it.producer for it in wanted if it.producer}) if wanted else set()
