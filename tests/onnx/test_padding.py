@@ -92,6 +92,19 @@ def test_a_mask_that_covers_a_past_is_not_taken_for_the_new_tokens():
     assert loaded.run(feeds)["y"] == peer(source, feeds)[0] == 3
 
 
+def test_a_branch_that_pools_to_the_fixed_length_by_chance_is_not_zeroed():
+    source = model(
+        """g (float[b, 3, 3] x, float[b, 3] attention_mask, bool pools) => (float[?, ?] y) {
+            y = If(pools) <
+                then_branch = yes () => (float[?, ?] sum) { sum = Einsum<equation = "bl,blw->bw">(attention_mask, x) },
+                else_branch = no () => (float[?, ?] all) { all = Einsum<equation = "blw->bw">(x) }>
+        }"""
+    )
+    feeds = {"x": np.ones((1, 3, 3), np.float32), MASK: np.float32([[1, 1, 0]]), "pools": np.array(True)}
+    loaded = mindrt.load(source, skip_padding=MASK, device_options={"native": False})
+    assert loaded.run(feeds)["y"].tolist() == [[2, 2, 2]]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 def test_with_precision(precision):

@@ -161,11 +161,11 @@ class _Packer:
         # A NaN or a huge number that is fed in the padding gets past the mask, and must still do so.
         # An input that no node reads may be a state's cache, which is given without its numbers.
         fed = (it for it in self._graph.inputs if it is not mask and it.known_type and self._graph.consumers.get(it))
-        numbers = [] if needs.is_asked else [it for it in fed if it.dtype in dtypes.FLOATS and places.length in it.shape]
+        numbers = [it for it in fed if it.dtype in dtypes.FLOATS and places.length in it.shape]
         with at(Origin(f"input {mask.name!r}")):
             return Tokens(
                 mask,
-                numbers,
+                [] if needs.is_asked else numbers,
                 read=tuple(sorted(read)),
                 keeps_empty=has_other_queries,
                 only_ends=needs.ranges.counts_tokens,

@@ -113,8 +113,13 @@ class Places:
         return None
 
     def _mixed(self, node: Node, candidates: list[Place]) -> Place | None:
-        """Positions that mix, as in a softmax along them, mostly stay where they are. A product's axes are new ones."""
+        """Positions that mix, as in a softmax along them, mostly stay where they are.
+
+        A product's axes are new ones, and those of a body's result may be.
+        """
         result = node.outputs[0]
+        if node.bodies:
+            return None
         if node.operator.fusion is Fusion.ANCHOR and rule_for(node) and node.operator not in ATTENTIONS:
             return None
         for value in node.inputs[: 1 if node.operator in ATTENTIONS else None]:
