@@ -14,6 +14,7 @@ import mindrt
 from benchmarks import zoo
 from mindrt.backend import Builder, Symbol, Value, ValueType, constant
 from mindrt.backend import operators as op
+from mindrt.options import Precision
 
 DEADLINE = 0.05
 LONG_RUN = 1.0
@@ -24,14 +25,16 @@ def resident_megabytes() -> float:
     return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
-def model_of(function: Callable[..., object], feeds: Sequence[np.ndarray], threads: int) -> mindrt.Model:
+def model_of(
+    function: Callable[..., object], feeds: Sequence[np.ndarray], threads: int, precision: Precision | None = None
+) -> mindrt.Model:
     """Its inputs are `input_0` and so on. Their sizes above 1,024 are symbolic, and equal ones share a symbol."""
     symbols = {size: Symbol(f"n{size}") for feed in feeds for size in feed.shape if size > 1024}
     with Builder() as builder:
         types = [ValueType(feed.dtype, tuple(symbols.get(size, size) for size in feed.shape)) for feed in feeds]
         results = function(*map(builder.input, types))
         graph = builder.finish(results if isinstance(results, Sequence) else [results])
-    return mindrt.load(graph, threads=threads)
+    return mindrt.load(graph, threads=threads, precision=precision)
 
 
 @dataclass
@@ -124,6 +127,29 @@ def attend(query: Value, keys: Value) -> Value:
     return op.attention(query, keys, keys, scale=0.125)
 
 
+def attend_packed(tokens: Value, starts: Value) -> Value:
+    return op.packed_attention(tokens, tokens, tokens, starts, length=tokens.shape[2], packs_queries=True, scale=0.125)
+
+
+def depthwise_bytes(x: Value) -> Value:
+    filters = weights(64, 1, 15, 255, dtype=np.int8)
+    zero_points = (constant(np.uint8(1)), constant(np.int8(0)))
+    return unpadded(op.integer_convolution, channels_first(x), filters, *zero_points, groups=64)
+
+
+def walk_trees(x: Value) -> Value:
+    """All 100,000 trees are the same chain of 100 branches."""
+    children = np.int32([[following, -1] for following in (*range(1, 100), -1)])
+    branches = (zeros(100, dtype=np.int32), np.ones(100, np.float32), zeros(100, dtype=np.bool_), children)
+    tables = (zeros(100_000, dtype=np.int32), *branches, zeros(1, dtype=np.int32), np.ones((1, 1), np.float32))
+    return op.tree_votes(x, *map(constant, tables), targets=1, depth=100, combine="add")
+
+
+def whole_image_regions(count: int, side: int) -> list[np.ndarray]:
+    everywhere = np.ones((count, 7, side), np.float32)
+    return [zeros(1, 64, side, side), zeros(count, dtype=np.int64), everywhere, everywhere]
+
+
 FAMILIES: dict[str, tuple[Callable[..., object], Callable[[], list[np.ndarray]]]] = {
     "Elementwise, 16,384 x 16,384": (lambda a, b: op.sinh(op.add(a, b)), lambda: pairs(16_384, np.float32)),
     "Sum of all of tanh(a + b), 120,000 x 120,000": (
@@ -140,6 +166,10 @@ FAMILIES: dict[str, tuple[Callable[..., object], Callable[[], list[np.ndarray]]]
         partial(op.top_k.many, axis=0, count=128),
         lambda: [np.arange(1 << 25, dtype=np.int32)],
     ),
+    "Sort of one line of 2^26": (partial(op.sort.many, axis=0), lambda: [np.arange(1 << 26, 0, -1)]),
+    "Fourier transform of one signal of 2^24 + 1": (op.fourier_transform, lambda: [zeros((1 << 24) + 1, 2)]),
+    "Trees, 100,000 of depth 100": (walk_trees, lambda: [zeros(2000, 1)]),
+    "Regions that each cover 256 x 256": (op.resample_regions, lambda: whole_image_regions(2000, 256)),
     "Scatter of 2^29 onto one element": (
         partial(op.scatter_along_axis, axis=0, combine="add"),
         lambda: [zeros(1), zeros(1 << 29, dtype=np.int32), zeros(1 << 29)],
@@ -147,6 +177,11 @@ FAMILIES: dict[str, tuple[Callable[..., object], Callable[[], list[np.ndarray]]]
     "Suppression of 150,000 boxes that do not overlap": (suppress, lambda: boxes_apart(150_000)),
     "Attention over 80,000 tokens": (attend, lambda: [zeros(1, 1, 80_000, 64)] * 2),
     "Attention of 8 queries over 2^26 keys": (attend, lambda: [zeros(1, 8, 1, 16), zeros(1, 1, 1 << 26, 16)]),
+    "Attention within one sentence of 80,000": (
+        attend_packed,
+        lambda: [zeros(1, 1, 80_000, 64), np.array([0, 80_000])],
+    ),
+    "Product with constant weights": (lambda x: op.matmul(x, weights(4096, 4096)), lambda: [zeros(65_536, 4096)]),
     "Product of 8,192 x 8,192": (op.matmul, lambda: [zeros(8192, 8192)] * 2),
     "Product of 256 x 2^21 x 256": (op.matmul, lambda: [zeros(256, 1 << 21), zeros(1 << 21, 256)]),
     "Product of bytes": (byte_product, lambda: [zeros(16_384, 1024, dtype=np.uint8)]),
@@ -154,6 +189,11 @@ FAMILIES: dict[str, tuple[Callable[..., object], Callable[[], list[np.ndarray]]]
     "Convolution, direct": (convolution(256, 7), lambda: [zeros(1, 512, 512, 256)]),
     "Convolution, by Winograd's method": (convolution(512, 3), lambda: [zeros(1, 4096, 128, 512)]),
     "Convolution of bytes": (byte_convolution, lambda: [zeros(1, 768, 768, 256, dtype=np.uint8)]),
+    "Convolution of bytes, depthwise": (depthwise_bytes, lambda: [zeros(1, 1536, 1536, 64, dtype=np.uint8)]),
+    "Convolution of one plane": (
+        lambda x: unpadded(op.convolution, x, weights(1, 1, 31, 31)),
+        lambda: [zeros(1, 1, 16_384, 16_384)],
+    ),
     "Pooling, in windows of 300 x 300": (
         lambda x: unpadded(op.max_pool, channels_first(x), window=(300, 300)),
         lambda: [zeros(1, 800, 800, 32)],
@@ -163,6 +203,13 @@ FAMILIES: dict[str, tuple[Callable[..., object], Callable[[], list[np.ndarray]]]
         lambda: [zeros(20_000, 4, 1024), zeros(1, 1024)],
     ),
 }
+NARROWED: dict[str, tuple[Precision, ...]] = {
+    "Attention over 80,000 tokens": ("bfloat16",),
+    "Product with constant weights": ("bfloat16", "int8"),
+    "Product with 4-bit blocks": ("int8",),
+    "Convolution, direct": ("bfloat16", "int8"),
+}
+"""The families that have other kernels under a precision."""
 
 
 def deadlines(threads: int, quick: bool) -> dict[str, tuple[float | None, bool]]:
@@ -171,10 +218,11 @@ def deadlines(threads: int, quick: bool) -> dict[str, tuple[float | None, bool]]
     for name, (function, make_feeds) in FAMILIES.items():
         arrays = make_feeds()
         feeds = {f"input_{index}": array for index, array in enumerate(arrays)}
-        with model_of(function, arrays, threads) as model:
-            delays = [raised_after(model, feeds, DEADLINE) for _ in range(1 if quick else 3)]
-            is_long = quick or raised_after(model, feeds, LONG_RUN) is not None
-        found[name] = (None if None in delays else max(delays), is_long)
+        for precision in (None, *NARROWED.get(name, ())):
+            with model_of(function, arrays, threads, precision) as model:
+                delays = [raised_after(model, feeds, DEADLINE) for _ in range(1 if quick else 3)]
+                is_long = quick or raised_after(model, feeds, LONG_RUN) is not None
+            found[f"{name}, in {precision}" if precision else name] = (None if None in delays else max(delays), is_long)
     return found
 
 
