@@ -40,6 +40,12 @@ def test_it_fills_the_folder_for_the_options_given():
     assert len(os.listdir("c")) == 1
 
 
+def test_it_names_both_entries_of_a_decoder():
+    onnx.save(model("g (float[n] x, float[m] past) => (present) { present = Concat<axis = 0>(past, x) }"), "step.onnx")
+    output = call("compile step.onnx --cache c")
+    assert [name in output for name in os.listdir("c")] == [True, True]
+
+
 def test_each_machine_opens_the_best_entry_that_it_can_run(monkeypatch):
     worst = runnable_targets()[-1]
     foreign = next(it for it in TARGETS.values() if it.architecture != worst.architecture)

@@ -348,3 +348,22 @@ def test_racing_writers_leave_one_sound_entry(path, folder):
     assert len(list(folder.iterdir())) == 1
     for each in models:
         assert_same_bits(each, reopened(path, folder), tiny_feeds(1, 2))
+
+
+def test_a_state_in_bytes_goes_on_alike_from_the_folder(folder):
+    source = model("""step (float[n, 64] x, float[past, 64] keys) => (y, all_keys) {
+        key = MatMul(x, w)  all_keys = Concat<axis = 0>(keys, key)  y = ReduceSum(all_keys)
+    }""")
+    weight = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    caches = []
+    for load in (compiled, reopened):
+        loaded = load(source, folder, precision="int8")
+        state = loaded.new_state({"keys": "all_keys"}, {"keys": weight[:0]})
+        for rows in np.split(weight, 16):
+            loaded.run({"x": rows}, state=state)
+        caches.append(state["keys"])
+    assert loaded.stats().compiles == 0
+    assert caches[0].tobytes() == caches[1].tobytes()
+    exact = weight.astype(float) @ weight
+    assert np.linalg.norm(caches[1] - exact) < 0.02 * np.linalg.norm(exact)

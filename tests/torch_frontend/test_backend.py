@@ -412,7 +412,10 @@ def test_a_bad_index_names_the_module_and_the_line(index):
     assert ours(torch.tensor([1, 2])).shape == (2, 4)
 
 
-@pytest.mark.parametrize(("options", "message"), [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "freeze")])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"frozen": True}, "no option 'frozen'"), ({"freeze": 1}, "freeze"), ({"cache": "folder"}, "takes no cache")],
+)
 def test_bad_options(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         compiled(torch.sin, **options)(torch.ones(2))

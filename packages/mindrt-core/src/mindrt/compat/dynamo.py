@@ -53,6 +53,8 @@ def compile_graph(
     if not isinstance(freeze, bool):
         raise InputError(f"freeze must be True or False, not {freeze!r}.")
     settings = Options.from_keywords(**cast("OptionKeywords", keywords))
+    if settings.cache is not None:
+        raise InputError("torch.compile takes no cache: its graphs have no bytes by which to know them again.")
     weights = weights_among(module, example_inputs) if freeze else Weights()
 
     def compile_part(role: str, graph: fx.GraphModule, inputs: Sequence[object]) -> _Graph:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,15 +22,14 @@ def compile_ahead(source: object, options: Options, folder: Path, targets: Seque
     """
     setups = [Setup(options, target) for target in targets]
     here = CachedModel(source, Setup(options), folder_at(folder)).open()
-    return [_compile_for(source, setup, folder, here and here.program) for setup in setups]
+    return [entry for setup in setups for entry in _compile_for(source, setup, folder, here and here.program)]
 
 
-def _compile_for(source: object, setup: Setup, folder: Path, like: Program | None) -> Saved:
+def _compile_for(source: object, setup: Setup, folder: Path, like: Program | None) -> Iterator[Saved]:
     cached = CachedModel(source, setup, folder_at(folder))
     compiler = ModelCompiler(setup, partial(cached.read_source, partial(read_source, setup)))
     signature, program, _ = compiler.compile_call(PLAIN, like)
-    saved = cached.save(signature, program)
+    yield cached.save(signature, program)
     if caches := frozenset(cache.input for cache in signature.caches):
         signature, program, _ = compiler.compile_call(Variant(in_rooms=caches), None)
-        cached.for_rooms(caches).save(signature, program)
-    return saved
+        yield cached.for_rooms(caches).save(signature, program)
