@@ -46,7 +46,7 @@ class Block(NamedTuple):
 
 
 def choose_block(anchor: loops.Anchor, head_size: int, target: Target) -> Block | None:
-    """The largest that Triton 3.6 compiles without spilling registers. None where Torch's fused attention is better."""
+    """One that Triton 3.6 compiles without spilling registers. None where Torch's fused attention is better."""
     if anchor.operands[0].dtype == dtypes.FLOAT32:
         # Without tensor cores, each thread works through whole rows of both factors.
         return Block(_SMALLEST_BLOCK, 32) if head_size <= 64 else None
