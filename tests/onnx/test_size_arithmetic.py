@@ -170,3 +170,11 @@ def test_a_sum_of_many_inputs_each_with_a_size_of_its_own(options):
     assert_same(compiled.run(feeds).values(), [np.full(3, 40, np.float32)])
     with pytest.raises(mindrt.InputError, match="cannot broadcast"):
         compiled.run({**feeds, "x39": np.ones(2, np.float32)})
+
+
+def test_a_composite_reads_sizes_that_an_earlier_stretch_made(options):
+    source = model("""g (uint8[n] x, bool[1] kept) => (found, y) <int64[1] first = {0}> {
+        shape = Shape(x)  found = NonZero(kept)  y = ReduceMean(shape, first)
+    }""")
+    feeds = {"x": np.zeros(5, np.uint8), "kept": np.array([True])}
+    assert_same(run(source, feeds, **options), [np.zeros((1, 1), np.int64), np.array([5])])

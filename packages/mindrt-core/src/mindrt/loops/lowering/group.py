@@ -56,6 +56,9 @@ class Group:
             results = None
             with suppress(UnsupportedError):
                 results = decompose(node)
+        # Arithmetic on a tensor of sizes is worked out from their symbols, which this node's launch is not given.
+        if any(it.operator is op.sizes and not it.symbols <= node.symbols for it in builder.nodes):
+            results = None
         if results is None:
             self._whole.add(node)
         else:
