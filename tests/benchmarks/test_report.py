@@ -42,7 +42,9 @@ def test_a_row_has_ratios_the_floor_and_wrong_answers():
         return [Turn([milliseconds / 1e3], [1e9], np.array([answer]))]
 
     table = Table("", [])
-    latency.add_row(table, "minilm-1x16", {"mindrt": turns(4, 0.5), "peer": turns(6, 0.0)}, peak=1e12, bandwidth=1e12)
+    latency.add_row(
+        table, "minilm-1x16", {"mindrt": turns(4, 0.5), "peer": turns(6, 0.0)}, ["peer"], peak=1e12, bandwidth=1e12
+    )
     assert table.rows == [["minilm-1x16", 4, 6, 1.5, 1.2, "25%", 0.5]]
     assert table.faults == ["minilm-1x16 differs from its peer by 0.5."]
 

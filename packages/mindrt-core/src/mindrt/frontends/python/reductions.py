@@ -16,7 +16,7 @@ from mindrt.frontends.python.promotion import (
     promoted,
 )
 from mindrt.ir import Operator, Value, dims, dtypes, require
-from mindrt.operators.distinct import distinct
+from mindrt.operators.unique import distinct
 from mindrt.serving.methods import Axes
 
 __all__ = [

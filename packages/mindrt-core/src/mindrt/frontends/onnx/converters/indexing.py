@@ -8,7 +8,7 @@ from mindrt.frontends.onnx.converters.operands import dim_of, flattened, require
 from mindrt.frontends.onnx.ranges import Natural
 from mindrt.frontends.onnx.registry import converter
 from mindrt.ir import Value, constant, dims, dtypes, require, static
-from mindrt.operators.distinct import distinct
+from mindrt.operators.unique import distinct
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _COMBINE = {"none": "replace", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
