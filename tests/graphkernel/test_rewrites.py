@@ -26,6 +26,12 @@ def weights(*shape, seed=0):
     return constant(np.random.default_rng([seed, *shape]).standard_normal(shape), dtypes.FLOAT32)
 
 
+def in_blocks():
+    """Four columns of depth 6, each in one block of 4-bit numbers."""
+    packed = constant(np.random.default_rng(0).integers(0, 256, (4, 1, 8), np.uint8))
+    return op.dequantize_blocks(packed, weights(4, 1), bits=4, depth=6)
+
+
 def typed(dtype, *shape):
     return ValueType(dtype, shape)
 
@@ -201,6 +207,10 @@ REWRITTEN = {
     "siblings": Case(lambda x: heads_of(x, bias=False), {"matmul": 1, "strided_slice": 3, "transpose": 3}),
     "siblings, one with a bias": Case(
         lambda x: heads_of(x, bias=True), {"matmul": 1, "add": 1, "strided_slice": 3, "transpose": 3}
+    ),
+    "a product with blocks": Case(lambda x: op.matmul(x, op.matrix_transpose(in_blocks())), {"block_matmul": 1}),
+    "rows of blocks": Case(
+        lambda x: op.take(in_blocks(), op.iota(size=B), axis=0), {"iota": 1, "take": 2, "dequantize_blocks": 1}
     ),
 }
 
