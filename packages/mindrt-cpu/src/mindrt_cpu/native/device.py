@@ -27,7 +27,7 @@ from mindrt_cpu.native.kernels import NativeKernel
 from mindrt_cpu.native.layouts import Choice, choose_layouts
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE, REDUCTIONS
 from mindrt_cpu.native.products.packing import Packer
-from mindrt_cpu.native.recipes import NARROWED, RECIPES
+from mindrt_cpu.native.recipes import ANCHORS, NARROWED, UNFUSED, recipe_of
 from mindrt_cpu.native.site import NodeMemory, Site
 from mindrt_cpu.runtime.host import host_target
 from mindrt_cpu.runtime.kernels import ReshapeKernel, record
@@ -35,7 +35,7 @@ from mindrt_cpu.runtime.target import Target
 
 SUPPORT = FusionSupport(
     operators={*ELEMENTWISE, *REDUCTIONS, op.convert},
-    anchors={operator for operator, recipe in RECIPES.items() if recipe.is_anchor},
+    anchors=set(ANCHORS),
 )
 
 
@@ -62,8 +62,8 @@ class NativeDevice(NumpyDevice):
         return super().declines(node) if isinstance(self.plain_kernel(node), Declined) else None
 
     def narrowing(self, node: Node, dtype: DType) -> Narrowing | Declined | None:
-        if recipe := NARROWED.get((node.operator, dtype)):
-            reason = recipe.unless(Site(NodeMemory(node, self._packer, self.options)))
+        if (node.operator, dtype) in NARROWED:
+            reason = recipe_of(node.operator, dtype).unless(Site(NodeMemory(node, self._packer, self.options)))
             return Declined(reason) if reason else _way_to_narrow(node, dtype)
         if dtype != dtypes.FLOAT16 and node.operator.factors:
             return Declined(f"{self.name} has no {dtype} kernel for {node.operator.name}")
@@ -107,11 +107,10 @@ def _has_native_dtypes(node: Node) -> bool:
 
 def _native_nests(memory: NodeMemory) -> Sequence[LoopNest] | Declined:
     """The nests of a node that native code can run. There are none where a recipe takes the whole node."""
-    recipe = RECIPES.get(memory.node.operator)
-    nests = () if recipe and not recipe.is_anchor else loops_of(memory.node, SUPPORT)
+    nests = () if memory.node.operator in UNFUSED else loops_of(memory.node, SUPPORT)
     if isinstance(nests, Declined):
         return nests
     for site in [Site(memory, nest) for nest in nests if nest.anchor] if nests else [Site(memory)]:
-        if reason := RECIPES[site.operator].unless(site):
+        if reason := recipe_of(site.operator).unless(site):
             return Declined(reason)
     return nests

@@ -11,7 +11,7 @@ from mindrt.backend import LoopNest, loops
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.loops.nests import describe_loops
 from mindrt_cpu.native.program import Description, Role, compile_call
-from mindrt_cpu.native.recipes import RECIPES, recipe_for
+from mindrt_cpu.native.recipes import recipe_for, recipe_of
 from mindrt_cpu.native.site import NodeMemory, Site
 from mindrt_cpu.native.walker import machinery
 from mindrt_cpu.runtime.kernels import TapeKernel
@@ -55,7 +55,7 @@ class NativeKernel(TapeKernel):
     def _describe(self, memory: NodeMemory) -> Iterator[tuple[Description, Sequence[loops.Step]]]:
         """Each description, and the steps by whose numbers it names a check that fails."""
         if not self._nests:
-            for it in RECIPES[memory.node.operator].describe(Site(memory)):
+            for it in recipe_of(memory.node.operator).describe(Site(memory)):
                 yield it, [replace(it.check, origins=memory.node.origins)] if hasattr(it, "check") else []
         for nest in self._nests:
             if nest.anchor:

@@ -308,4 +308,4 @@ def _objection(site: Site) -> str | None:
     return None if dims.at_most(1, recurrence.shape[0]) else "the state is empty"
 
 
-RECIPE = Recipe(_describe, _objection, is_anchor=False)
+RECIPE = Recipe(_describe, _objection)

@@ -166,5 +166,3 @@ class Recipe:
     """Gives the descriptions, which run one after the other. It may be slow: this is where weights are packed."""
     unless: Objection
     """Gives the reason why the operator cannot be served here, or None. Selection asks often, so it must be quick."""
-    is_anchor: bool = True
-    """Whether its one result goes through `Site.epilogue`. Otherwise it writes to each `Site.output` itself."""

@@ -230,4 +230,4 @@ def _objection(site: Site) -> str | None:
     return site.not_row_major() if site.operands[0].dtype == dtypes.FLOAT32 else "native suppression works in float32"
 
 
-RECIPE = Recipe(_describe, _objection, is_anchor=False)
+RECIPE = Recipe(_describe, _objection)

@@ -86,4 +86,4 @@ def _describe(site: Site) -> list[Description]:
     return [_KeepRoom(room.view.memory, result, lines * room.shape[axis] * row_bytes), write]
 
 
-RECIPE = Recipe(_describe, Site.not_row_major, is_anchor=False)
+RECIPE = Recipe(_describe, Site.not_row_major)

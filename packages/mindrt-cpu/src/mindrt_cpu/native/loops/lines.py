@@ -374,5 +374,4 @@ def _describe(site: Site) -> list[Description]:
     return [PositionOfExtreme(lines, site.operator is op.argmax, result)]
 
 
-OPERATORS = (*_TOTALS, op.argmax, op.argmin, op.top_k, op.sort)
-RECIPE = Recipe(_describe, Site.not_row_major, is_anchor=False)
+RECIPE = Recipe(_describe, Site.not_row_major)

@@ -98,4 +98,4 @@ def _objection(site: Site) -> str | None:
     return site.not_row_major()
 
 
-RECIPE = Recipe(_describe, _objection, is_anchor=False)
+RECIPE = Recipe(_describe, _objection)

@@ -29,7 +29,6 @@ from mindrt_cpu.native.windows.turning import describe_windows
 from mindrt_cpu.native.windows.winograd import WinogradConvolution, transform_filters
 
 _POOLS = {op.max_pool: Combine.MAXIMUM, op.sum_pool: Combine.SUM}
-OPERATORS = (op.convolution, op.transposed_convolution, op.integer_convolution, *_POOLS)
 
 _LARGEST_STEP = 1 << 24
 """Of a stride or a dilation. Products of these with sizes then stay far from overflowing."""
