@@ -31,7 +31,7 @@ def player(
 
 def contest(players: Mapping[str, Remote], name: str, quick: bool) -> dict[str, list[Turn]]:
     """Each player's turns at a workload, less the first, which warms it up."""
-    turns = take_turns({key: partial(remote, name) for key, remote in players.items()}, 3 if quick else 8)
+    turns = take_turns({key: partial(remote, name) for key, remote in players.items()}, 3 if quick else 6)
     return {key: played[1:] for key, played in turns.items()}
 
 

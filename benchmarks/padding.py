@@ -68,7 +68,7 @@ def contest(builds: Mapping[str, Callable[[], Player]], quick: bool) -> dict[str
     """Each player's turns, less the first, which warms it up."""
     with ExitStack() as stack:
         players = {name: stack.enter_context(Remote(build)) for name, build in builds.items()}
-        return {name: turns[1:] for name, turns in take_turns(players, 3 if quick else 8).items()}
+        return {name: turns[1:] for name, turns in take_turns(players, 3 if quick else 6).items()}
 
 
 def add_row(

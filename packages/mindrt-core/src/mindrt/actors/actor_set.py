@@ -36,25 +36,33 @@ class ActorSet:
         inner = self.actors[:-1]
         return sum(not actor.infers for actor in inner) <= 1 and all(actor.returns_outputs for actor in inner)
 
+    @cached_property
+    def _turns(self) -> list[tuple[OpActor, list[tuple[int, int, int]]]]:
+        """Each actor but the exit, with its data arrows: an output, its destination's place in `actors`, an input."""
+        places = {actor: place for place, actor in enumerate(self.actors)}
+        return [
+            (actor, [(output, places[to], input) for each in actor.data_arrows.values() for output, to, input in each])
+            for actor in (self.entry, *self.actors[:-1])
+        ]
+
     def call(self, context: OpContext, outer: Mapping[Symbol, int], inputs: Slots) -> Slots:
         """Run a set that `is_callable`, on this thread and at once. It follows the arrows by itself."""
         frame = Frame(context, dict(outer), list.clear)
-        slots = {actor: actor.bound.copy() for actor in self.actors}
-        slots[self.entry] = inputs
-        for actor in (self.entry, *self.actors[:-1]):
+        slots = [actor.bound.copy() for actor in self.actors]
+        for place, (actor, arrows) in enumerate(self._turns):
             context.check()
             try:
-                outputs = actor.run(frame, slots[actor])
+                outputs = actor.run(frame, inputs)
             except Exception as error:
                 raise_blamed(error, actor.name, actor.activity)
             assert outputs is not None
-            slots[actor].clear()
-            for arrows in actor.data_arrows.values():
-                for output, destination, input in arrows:
-                    slots[destination][input] = outputs[output]
+            inputs.clear()
+            for output, destination, input in arrows:
+                slots[destination][input] = outputs[output]
             outputs.clear()
+            inputs = slots[place]
         context.check()
-        return slots[self.exit]
+        return inputs
 
     def describe(self) -> list[str]:
         """Lines for `explain()`, with which a plugin's actor can describe a body."""

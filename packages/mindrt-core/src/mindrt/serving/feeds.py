@@ -63,7 +63,8 @@ def to_device(
     `device` reads the feed first, and `main` is the Model's, on which another library's array may lie.
     """
     wanted = declared.dtype
-    if type(feed) is np.ndarray and feed.dtype is wanted and wanted is not dtypes.BOOL and wanted is not dtypes.STRING:
+    # Bools and strings have elements that need checking.
+    if type(feed) is np.ndarray and wanted is not None and feed.dtype == wanted and wanted.kind in "fiu":
         return DeviceTensor.upload(feed, device)
     try:
         tensor = _convert(feed, declared, device, main)
