@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73")  # told apart with any common colour blindness
-LEFT, TOP, PLOT, BAR, GAP = 130, 56, 540, 13, 10
+LEFT, TOP, PLOT, BAR, GAP = 150, 56, 540, 13, 10
+LONGEST = 6
+"""A greater ratio is drawn as this, so that those near 1 can still be told apart."""
 
 
-def bars(ratios: Mapping[str, Sequence[float]], series: Sequence[str]) -> str:
-    """A group of bars for each name, with a line at 1."""
-    highest = math.ceil(max(1, *(max(row) for row in ratios.values())))
+def bars(ratios: Mapping[str, Sequence[float | None]], series: Sequence[str]) -> str:
+    """A group of bars for each name, with a line at 1. None is a peer that did not run."""
+    highest = min(LONGEST, math.ceil(max(1, *(value or 0 for row in ratios.values() for value in row))))
     scale = PLOT / highest
     group = BAR * len(series) + GAP
     bottom = TOP + group * len(ratios)
@@ -24,8 +26,10 @@ def bars(ratios: Mapping[str, Sequence[float]], series: Sequence[str]) -> str:
         top = TOP + group * row + GAP / 2
         parts.append(label(LEFT - 8, top + BAR * len(series) / 2 + 4, name, "end"))
         for index, value in enumerate(values):
-            parts.append(box(LEFT, top + BAR * index, value * scale, COLOURS[index]))
-            parts.append(label(LEFT + value * scale + 4, top + BAR * index + 10, f"{value:.2f}"))
+            if value is not None:
+                width = min(value, highest) * scale
+                parts.append(box(LEFT, top + BAR * index, width, COLOURS[index]))
+                parts.append(label(LEFT + width + 4, top + BAR * index + 10, f"{value:.2f}"))
     parts.append(f'<path d="M{LEFT + scale:.1f} {TOP}V{bottom}" stroke="black"/>')
     parts += [label(LEFT + tick * scale, bottom + 16, str(tick), "middle") for tick in range(highest + 1)]
     size = f'width="{LEFT + PLOT + 50}" height="{bottom + 26}"'

@@ -1,11 +1,12 @@
 """The harness gives every engine the same requests, and the docs show the figures that were saved."""
 
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 
-from benchmarks import latency, report, zoo
+from benchmarks import chart, latency, report, zoo
 from benchmarks.section import Table
 from benchmarks.workloads import WORKLOADS, Turn, play
 
@@ -51,3 +52,8 @@ def test_a_row_has_ratios_the_floor_and_wrong_answers():
 
 def test_nan_and_another_shape_are_never_close():
     assert zoo.error(np.array([np.nan]), np.zeros(1)) == zoo.error(np.zeros(1), np.zeros(2)) == np.inf
+
+
+def test_the_chart_leaves_out_a_peer_that_did_not_run():
+    drawn = chart.bars({"both": [1.5, 20.0], "one": [2.5, None]}, ["first", "second"])
+    assert re.findall(r">(\d+\.\d\d)<", drawn) == ["1.50", "20.00", "2.50"]
