@@ -12,22 +12,29 @@ import numpy as np
 
 from benchmarks import latency, zoo
 from benchmarks.engines import Mindrt, Narrow
-from benchmarks.processes import Remote, take_turns
+from benchmarks.processes import Remote, isolated, take_turns
 from benchmarks.section import Settings, Table
 from benchmarks.workloads import MASK, WORKLOADS, Turn, fixed, play
 
 NAMES = ("unpadded-32x128", "unpadded-1x16", "ragged-bytes", "fastembed")
 PARAGRAPHS = 128
 BATCH = 32
+LOADS = 4
 
 Player = Callable[[int], Turn]
 
 
-def unpadded(threads: int, batch: int, length: int, skips: bool) -> Player:
-    run = Mindrt(zoo.path("minilm"), threads, skip_padding=MASK if skips else None)
-    workload = replace(WORKLOADS["minilm-32x128"], script=fixed(batch, length), requests=2 if batch > 1 else 200)
-    mask = np.ones((batch, length), np.int64)
-    return lambda seed: play(workload, lambda feeds: run({**feeds, MASK: mask}), seed)
+def unpadded(threads: int, batch: int, length: int, rounds: int) -> tuple[list[Turn], list[Turn]]:
+    """The turns with `skip_padding`, and without.
+
+    Where a load's weights happen to lie in memory moves its time by 3%, which is all that is to be measured. So each
+    kind is loaded several times, and all take short turns in one process.
+    """
+    runs = [Mindrt(zoo.path("minilm"), threads, skip_padding=it) for it in (MASK, None) * LOADS]
+    workload = replace(WORKLOADS["minilm-32x128"], script=fixed(batch, length), requests=1 if batch > 1 else 30)
+    full = {MASK: np.ones((batch, length), np.int64)}
+    turns = [play(workload, lambda feeds, run=run: run(feeds | full), seed) for seed in range(rounds) for run in runs]
+    return turns[len(runs) :: 2], turns[len(runs) + 1 :: 2]
 
 
 def ragged(engine: str, threads: int, narrow: Narrow | None = None) -> Player:
@@ -104,8 +111,9 @@ def measure(settings: Settings) -> Iterator[Table]:
             turns = contest({name: partial(ragged, "mindrt", threads, Narrow("int8")), **peers}, settings.quick)
             add_row(table, (name, min(peers, key=lambda peer: latency.milliseconds(turns[peer]))), turns, 6.0, 0.1)
         else:
-            build = partial(unpadded, threads, *map(int, name.removeprefix("unpadded-").split("x")))
-            turns = contest({name: partial(build, True), "mindrt without it": partial(build, False)}, settings.quick)
-            add_row(table, (name, "mindrt without it"), turns, 0.97, 1e-5)
+            batch, length = map(int, name.removeprefix("unpadded-").split("x"))
+            names = (name, "mindrt without it")
+            both = isolated(unpadded, threads, batch, length, 3 if settings.quick else 13)
+            add_row(table, names, dict(zip(names, both, strict=True)), 0.97, 1e-5)
     if table.rows:
         yield table

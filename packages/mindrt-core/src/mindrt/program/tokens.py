@@ -1,5 +1,6 @@
 """Reads a padding mask on the host, before anything is launched: which tokens are computed, and where each will lie."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from mindrt.program.rows import FindTokens
 
 _LARGE = 1e4
 """The product of two such numbers, as a score of attention, could outweigh a finite mask."""
+_FEW = 256
+"""Tokens. So short a run would notice the time that numbering them takes."""
 
 
 class Tokens(NamedTuple):
@@ -19,11 +22,18 @@ class Tokens(NamedTuple):
     starts: Array
 
 
+def _every_token(sentences: int, length: int) -> Tokens:
+    positions = np.arange(sentences * length, dtype=np.int64)
+    return Tokens(positions, positions.reshape(sentences, length), np.arange(sentences + 1, dtype=np.int64) * length)
+
+
+_remembered = lru_cache(256)(_every_token)
+
+
 def find_tokens(rule: FindTokens, mask: Array, *numbers: Array) -> Tokens:
     sentences, length = mask.shape
     if np.count_nonzero(mask) == mask.size or not all((np.abs(array) < _LARGE).all() for array in numbers):
-        positions = np.arange(mask.size, dtype=np.int64)
-        return Tokens(positions, positions.reshape(mask.shape), np.arange(sentences + 1, dtype=np.int64) * length)
+        return (_remembered if mask.size <= _FEW else _every_token)(sentences, length)
     kept = mask == 1
     whole = (kept != (mask != 0)).any(axis=1)
     if rule.keeps_empty:
