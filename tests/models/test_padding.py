@@ -76,10 +76,11 @@ def test_an_export_needs_no_option(tmp_path, family, head, attention, traced):
     ("family", "settings"),
     [
         ("llama", {"num_key_value_heads": 1, "use_cache": False}),
+        ("deberta-v2", {}),
         ("modernbert", {"local_attention": 8, "pad_token_id": 0}),
     ],
 )
-def test_causal_and_sliding_masks(tmp_path, family, settings):
+def test_masks_with_a_row_for_each_query(tmp_path, family, settings):
     file = export(tmp_path / "model.onnx", family, "states", "eager", traced=True, **settings)
     assert_is_packed(file, skip_padding=MASK)
 

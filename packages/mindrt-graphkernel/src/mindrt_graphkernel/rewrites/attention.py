@@ -223,6 +223,8 @@ def _without_scale(value: Value, context: MatchContext, depth: int = DEEPEST) ->
         source, scale = _without_scale(node.inputs[0], context, depth - 1)
         if source is node.inputs[0]:
             return value, 1.0
+        if node.operator is op.transpose:
+            return transposed(source, node.integers("permutation")), scale
         is_reshape = node.operator is op.reshape
         return reshaped(source, value.shape) if is_reshape else node.operator(source, **node.attributes), scale
     inner, scale = unscale(value)
