@@ -131,3 +131,24 @@ def test_rounding_to_bytes(dtype, tiles):
 
     types = "float32[n]", f"{dtype}[]"
     check(op.round_to_bytes, *types, sizes={"n": (1, 7, 64, 333)}, adjust=with_ties_and_extremes, tiles=tiles)
+
+
+@pytest.mark.parametrize("tiles", QUICK_TILES)
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "window", "zeros"),
+    [(1, 181, 37, (3, 3), "37, 1, 1, 1"), (3, 5, 2, (3,), "6, 1, 1"), (4, 1, 1, (1, 1), "")],
+)
+def test_weights_that_come_at_run_time(groups, channels, filters, window, zeros, tiles):
+    def layer(*operands):
+        return op.integer_convolution(*operands, groups=groups, **geometry(window, 1, 1))
+
+    kernel = f"int8{[groups * filters, channels, *window]}"
+    types = image(groups * channels, len(window), "uint8"), kernel, "uint8[]", f"int8[{zeros}]"
+    check(layer, *types, sizes=SIZES, examples=6, kernel="native integer_convolution", tiles=tiles)
+
+
+def test_constant_weights_whose_zero_comes_at_run_time():
+    def layer(x, zero):
+        return op.integer_convolution(x, trained(9, 3, 2, 2), constant(7, x.dtype), zero, **geometry((2, 2), 1, 1))
+
+    check(layer, image(3, 2, "int8"), "int8[]", sizes=SIZES, examples=6, kernel="native integer_convolution")

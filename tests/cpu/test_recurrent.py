@@ -49,3 +49,13 @@ def test_threads_share_the_steps_of_one_long_sequence(name):
 
 def test_16_bit_tensors():
     check_cell("gru, reset after", 20, "float16")
+
+
+@pytest.mark.parametrize(("name", "size"), [("lstm", 83), ("gru, reset after", 32), ("tanh", "size")])
+def test_weights_that_come_at_run_time(name, size):
+    gates, _ = CELLS[name]
+    cells = {**CELLS, "gru, reset after": (3, lambda x, w, h: op.gru(x, w, h, op.pick(h, 0, 0), reset_after=True))}
+    wide = size if gates == 1 else gates * size
+    types = f"float32[steps, batch, {wide}]", f"float32[{size}, {wide}]", f"float32[batch, {size}]"
+    sizes = {**SIZES, "batch": (1, 5, 77), "size": (0, 1, 31, 70)}
+    check(cells[name][1], *types, sizes=sizes, adjust=lambda x, matrix, state: (x, matrix / 9, state), examples=12)

@@ -157,6 +157,7 @@ REWRITTEN = {
     "slice of a transposed part": Case(
         lambda x: op.narrow(op.move_axis(op.concat(x, op.exp(x), axis=2), 2, 0), 0, 0, 6), {"transpose": 1}
     ),
+    "neighbours": Case(lambda x: op.concat(*op.split(op.exp(x), 2, (1, 2, 3)), x, axis=2), {"exp": 1, "concat": 1}),
     "empty parts": Case(lambda x: op.concat(op.narrow(x, 2, 0, 0), op.exp(x), axis=2), {"exp": 1}),
     "no padding": Case(lambda x: op.pad(x, 1.0, before=(0, 0, 0), after=(0, 0, 0)), {}),
     "neutral operands": Case(lambda x: op.add(-0.0, op.subtract(op.divide(op.multiply(1, x), 1), 0)), {}),
@@ -237,6 +238,7 @@ LEFT_ALONE = {
     "a softmax that can overflow": Case(lambda x: op.divide(op.exp(x), op.reduce_sum(op.exp(x), **LAST)), {}),
     "a sum over another count": Case(lambda x: op.divide(op.reduce_sum(x, **LAST), 5), {}),
     "halves that overlap": Case(lambda x: rotated(x, upper=2), {}),
+    "slices out of order": Case(lambda x: op.concat(*op.split(x, 2, (2, 4))[::-1], axis=2), {}),
     "a slice across two parts": Case(lambda x: op.narrow(op.concat(x, op.exp(x), axis=2), 2, 5, 2), {}),
     "ones before a convolution": Case(
         lambda x: op.convolution(padded(x, 1.0), weights(2, 4, 3), **WINDOW), {}, [IMAGE]

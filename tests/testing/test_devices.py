@@ -22,7 +22,7 @@ def _defined_in(module):
 
 def test_every_operator_has_a_case():
     operators = {each for _, each in inspect.getmembers(op) if isinstance(each, Operator)}
-    made_by_the_compiler = {op.fused, op.relayout, op.sizes, op.write_rows}
+    made_by_the_compiler = {op.fused, op.leave_room, op.relayout, op.sizes, op.write_rows}
     # The kit's samples are numbers. The tests of the ONNX front end cover the operators on what only the host holds.
     for_the_host = {each for module in (boxes, images, small_numbers, text) for each in _defined_in(module)}
     wanted = {each for each in operators if each.fusion is not Fusion.STRUCTURAL} - made_by_the_compiler - for_the_host

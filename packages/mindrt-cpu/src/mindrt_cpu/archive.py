@@ -16,7 +16,7 @@ from mindrt_cpu.runtime.tape import Call, Machinery, Place
 from mindrt_cpu.runtime.target import TARGETS, Target
 
 _WITHOUT_CODE = "numpy"
-_TAPE_FIELDS = ("name", "note", "recordable", "absorbed", "workspaces", "input_layouts")
+_TAPE_FIELDS = ("name", "note", "fills", "recordable", "absorbed", "workspaces", "input_layouts", "rooms", "joins")
 
 
 class CpuArchiver(KernelArchiver):

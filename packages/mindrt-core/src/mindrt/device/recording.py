@@ -33,7 +33,7 @@ class Arena:
     """Where a recording's intermediate values lie within one buffer. Offsets and the size count bytes."""
 
     homes: Mapping[Value, Value]
-    """For each alias, the value whose bytes it shares."""
+    """For each alias and each joined value, the value whose bytes it shares."""
     offsets: Mapping[Value, Dim]
     workspace_offsets: Mapping[Node, tuple[Dim, ...]]
     size: Dim
@@ -88,9 +88,14 @@ def last_uses(uses: Sequence[Iterable[TensorT]], kept: Iterable[TensorT] = ()) -
     return dying
 
 
-def plan_arena(recording: Recording) -> Arena:
-    """Give each intermediate value and workspace a slot that it holds from its kernel to its last reader."""
-    homes: dict[Value, Value] = {}
+def plan_arena(recording: Recording, joined: Mapping[Value, Value] | None = None) -> Arena:
+    """Give each intermediate value and workspace a slot that it holds from its kernel to its last reader.
+
+    `joined` has, for some intermediate values, a later result of the same size whose bytes they are to be written to.
+    """
+    homes = dict(joined or {})
+    for value in reversed([value for node, _ in recording.steps for value in node.outputs if value in homes]):
+        homes[value] = homes.get(homes[value], homes[value])
     for node, kernel in recording.steps:
         if kernel.aliases_input:
             homes[node.output] = homes.get(node.inputs[0], node.inputs[0])
@@ -101,9 +106,9 @@ def plan_arena(recording: Recording) -> Arena:
     held: dict[Value, int] = {}
     scratch: dict[Node, list[int]] = {}
     for (node, kernel), dying in zip(recording.steps, last_uses(uses), strict=True):
-        for value in node.outputs:
-            if value not in outputs and value not in homes:
-                held[value] = slots.take(value.type.byte_size)
+        for home in (homes.get(value, value) for value in node.outputs if not kernel.aliases_input):
+            if home not in outputs and home not in held:
+                held[home] = slots.take(home.type.byte_size)
         scratch[node] = [slots.take(size) for size in kernel.workspaces]
         for slot in (*scratch[node], *(held[value] for value in dying if value in held)):
             slots.give(slot)

@@ -257,3 +257,5 @@ class FusionSupport:
     whole_graphs: bool = False
     """It compiles a fused node's `body` and reads no loops. Groups are then formed before kernel selection, as large as
     `most_nodes` allows, from the nodes whose operator is among `operators`."""
+    joins_in_place: bool = False
+    """Its recordings give the result of `leave_room` the bytes of the concatenation that it is copied to."""

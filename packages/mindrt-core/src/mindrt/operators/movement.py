@@ -158,6 +158,22 @@ def pad(
     return ValueType(common_dtype(x, fill, among=dtypes.STORABLE), shape)
 
 
+@operator()
+def leave_room(x: Value, *, starts: Shape, shape: Shape) -> ValueType:
+    """A tensor of `shape` that has `x` from `starts` on. `x` fits, and nothing reads the other elements.
+
+    Only the compiler adds it, for a device that `joins_in_place`: `x` is part of a concatenation of that shape.
+    """
+    require(len(starts) == len(shape) == x.rank, "the room for {} needs a start and a size for each axis", x.type)
+    return ValueType(x.dtype, shape)
+
+
+@leave_room.decomposes
+def _(x: Value, *, starts: Shape, shape: Shape) -> Value:
+    after = tuple(size - start - own for size, start, own in zip(shape, starts, x.shape, strict=True))
+    return pad(x, dtypes.zero(x.dtype), before=starts, after=after)
+
+
 @operator(Fusion.GENERATOR)
 def iota(*, size: Dim) -> ValueType:
     """The vector of the int64 numbers from 0 up to, and without, `size`."""

@@ -9,6 +9,7 @@ from typing import cast
 from mindrt.backend import (
     Declined,
     DType,
+    Fusion,
     FusionSupport,
     Kernel,
     Layout,
@@ -36,6 +37,7 @@ from mindrt_cpu.runtime.target import Target
 SUPPORT = FusionSupport(
     operators={*ELEMENTWISE, *REDUCTIONS, op.convert},
     anchors=set(ANCHORS),
+    joins_in_place=True,
 )
 
 
@@ -102,15 +104,24 @@ def _way_to_narrow(node: Node, dtype: DType) -> Narrowing:
 
 
 def _has_native_dtypes(node: Node) -> bool:
-    return all(value.dtype in dtypes.ALL for value in (*node.inputs, *node.outputs))
+    small = dtypes.SMALL if node.operator in (op.convert_small, op.reinterpret) else ()
+    return all(value.dtype in dtypes.ALL or value.dtype in small for value in (*node.inputs, *node.outputs))
+
+
+def _has_no_work(node: Node) -> bool:
+    """Its results are always empty, and it has no indices to check."""
+    checks_indices = node.operator.fusion is Fusion.GATHER and 0 not in node.inputs[1].shape
+    return all(0 in value.shape for value in node.outputs) and not (checks_indices or node.operator.effects)
 
 
 def _native_nests(memory: NodeMemory) -> Sequence[LoopNest] | Declined:
     """The nests of a node that native code can run. There are none where a recipe takes the whole node."""
-    nests = () if memory.node.operator in UNFUSED else loops_of(memory.node, SUPPORT)
+    node = memory.node
+    is_whole = node.operator in UNFUSED
+    nests = () if is_whole or _has_no_work(node) else loops_of(node, SUPPORT)
     if isinstance(nests, Declined):
         return nests
-    for site in [Site(memory, nest) for nest in nests if nest.anchor] if nests else [Site(memory)]:
+    for site in [Site(memory)] if is_whole else [Site(memory, nest) for nest in nests if nest.anchor]:
         if reason := recipe_of(site.operator).unless(site):
             return Declined(reason)
     return nests

@@ -164,6 +164,12 @@ class KernelCode(Code):
             self.give(total)
         return unravel(self._chunk + planning.to(INT64), counts)
 
+    def fresh_key(self) -> Value:
+        """64 bits that all chunks share, and that no other launch gets. Call it before `split`."""
+        with self.when(self._chunk.equals(PLANNING)):
+            self._status[Status.KEY] += 1
+        return self._status[Status.KEY]
+
     def fail(self, site: int, value: Value) -> None:
         """Abandon this chunk and stop the tape, blaming `value` at check number `site`. The first fault is kept."""
         with self.when((self._status + Status.SITE).atomic_replace(0, site + 1)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,7 @@ _TURN_WORK = 2_000_000
 """Those of a chunk: about half a millisecond's."""
 _CHECKPOINT_WORK = 1 << 23
 """Those between two checkpoints, where a single task is larger."""
+_GATES = {op.lstm: 4, op.gru: 3, op.rnn: 1}
 _HIDDEN = 0
 _SIDE = 2
 """Rows of the states. Steps take turns at two for the hidden state. The third is an LSTM's cell or a GRU's term."""
@@ -70,6 +71,25 @@ class _Reset:
     def emit(self, k: KernelCode) -> None:
         k.split(1)
         self.progress.at(k)[_Count.CLAIMED] = self.progress.at(k)[_Count.FINISHED] = 0
+
+
+@dataclass(frozen=True)
+class _PackGates:
+    """Lays weights that come at run time out as constant ones are, once for all the steps."""
+
+    size: Dim
+    gates: int
+    source: View
+    packed: View
+
+    def emit(self, k: KernelCode) -> None:
+        size = k.size(self.size)
+        width = k.target.panel_width
+        panel, gate = k.split(ceil_divide(size, width), self.gates)
+        count = minimum(size - panel * width, width)
+        with k.loop(0, size) as row:
+            weights = self.source.at(k, row, gate * size + panel * width).load(width, count=count)
+            self.packed.at(k, panel, gate, row).store(weights)
 
 
 @dataclass(frozen=True)
@@ -273,14 +293,27 @@ def _cell(site: Site) -> Cell:
     return Cell[str(site.attributes.get("activation", "lstm")).upper()]
 
 
+def _packed_weights(site: Site) -> tuple[View, list[Description]]:
+    """The panels of the recurrent weights, and the kernel that makes them, if they are not constant."""
+    recurrence = site.operands[1]
+    size = recurrence.shape[0]
+    gates = _GATES[site.operator]
+    width = site.target.panel_width
+    if recurrence.is_constant and isinstance(size, int):
+        by_gate = np.pad(recurrence.constant().reshape(size, gates, size), ((0, 0), (0, 0), (0, -size % width)))
+        return site.packer.view(by_gate.reshape(size, gates, -1, width).transpose(2, 1, 0, 3)), []
+    packed = site.workspace(FLOAT32, (dims.ceil_divide(size, width), gates, size, width))
+    packing = _PackGates(Passed(size), gates, passed_view(recurrence.view), passed_view(packed))
+    return replace(packed, strides=packed.strides[:2]), [packing]
+
+
 def _describe(site: Site) -> list[Description]:
     projected, recurrence, *rest = site.operands
-    matrix = recurrence.constant()
     states = 2 if site.operator is op.lstm else 1
     steps, batch, _ = projected.shape
-    size = len(matrix)
+    size = recurrence.shape[0]
     width = site.target.panel_width
-    by_gate = np.pad(matrix.reshape(size, -1, size), ((0, 0), (0, 0), (0, -size % width)))
+    weights, packing = _packed_weights(site)
     layer = Recurrence(
         _cell(site),
         steps=Passed(steps),
@@ -288,24 +321,22 @@ def _describe(site: Site) -> list[Description]:
         size=Passed(size),
         ragged=size % width != 0,
         projected=projected.view,
-        weights=passed_view(site.packer.view(by_gate.reshape(size, by_gate.shape[1], -1, width).transpose(2, 1, 0, 3))),
+        weights=passed_view(weights),
         initial=tuple(it.view for it in rest[:states]),
         histories=tuple(map(site.output, range(states))),
         bias=rest[1].view if site.operator is op.gru else None,
         # An odd number of panels in a row spreads the rows over the cache's sets.
-        states=site.workspace(FLOAT32, (3, batch, (-(-size // width) | 1) * width)),
+        states=site.workspace(FLOAT32, (3, batch, (dims.ceil_divide(size, width) // 2 * 2 + 1) * width)),
         progress=site.workspace(INT64, (int(_Count.WORDS),)),
     )
-    return [_Reset(layer.progress), layer]
+    return [*packing, _Reset(layer.progress), layer]
 
 
 def _objection(site: Site) -> str | None:
     recurrence = site.operands[1]
     if recurrence.dtype not in SUMMED_IN_FLOAT32:
         return "native recurrent layers work in float32"
-    if not recurrence.is_constant:
-        return "the recurrent weights are not constant"
-    return None if dims.at_most(1, recurrence.shape[0]) else "the state is empty"
+    return "the state is empty" if recurrence.shape[0] == 0 else None
 
 
 RECIPE = Recipe(_describe, _objection)

@@ -33,12 +33,19 @@ from mindrt_cpu.runtime.trips import TapeLoop
 
 
 class TapeKernel(Kernel):
-    """Walks its calls over its inputs, outputs and workspaces, which their places number in that order."""
+    """Walks its calls over its inputs, outputs and workspaces, which their places number in that order.
+
+    One that does not fill gives positions, whose number depends on the data. It finds that in a walk of its own.
+    """
 
     fills = True
     calls: Sequence[Call]
     machinery: Machinery
     input_layouts: Sequence[Layout]
+    rooms: tuple[int, ...] = ()
+    """The outputs of which it writes only a part of a later concatenation."""
+    joins: tuple[tuple[int, int, int], ...] = ()
+    """For each call that is needless if an input lies in an output's memory: the numbers of those three."""
 
     @cached_property
     def tape(self) -> Tape:
@@ -47,6 +54,7 @@ class TapeKernel(Kernel):
 
     def resize(self, sizes: Sizes) -> Launch:
         run = self.tape.run
+        rooms = self.rooms
         words = array("q", map(sizes.__getitem__, self.tape.dims))
         reordered = [(index, layout.order) for index, layout in enumerate(self.input_layouts) if layout.order]
 
@@ -55,6 +63,9 @@ class TapeKernel(Kernel):
                 inputs = list(inputs)
                 for index, order in reordered:
                     inputs[index] = None if inputs[index] is None else inputs[index].transpose(order)
+            # Only outside a recording, where an observer may look at all of it.
+            for index in rooms:
+                outputs[index].fill(0)
             arrays = (*map(np.ascontiguousarray, inputs), *outputs, *workspaces)
             try:
                 run(words, arrays, control.threads or sys.maxsize, control.check)
@@ -62,10 +73,10 @@ class TapeKernel(Kernel):
                 raise self._error_for(sizes, fault) from None
             return outputs
 
-        return launch
+        return launch if self.fills else partial(_count_and_fill, launch)
 
     def resize_loop(self, sizes: Sizes, wiring: LoopWiring) -> RunTrips | None:
-        if any(layout.order for layout in self.input_layouts):
+        if not self.fills or any(layout.order for layout in self.input_layouts):
             return None
         tape = self._loop_tapes.get(wiring) or self._loop_tapes.setdefault(wiring, self._rewired(wiring))
         return TapeLoop(tape, array("q", map(sizes.__getitem__, tape.dims)), wiring, partial(self._error_for, sizes))
@@ -87,6 +98,14 @@ class TapeKernel(Kernel):
         return KernelError.bad_index(fault.value, sizes[size], origins)
 
 
+def _count_and_fill(walk: Launch, inputs: Arrays, outputs: Arrays, workspaces: Arrays, control: RunControl) -> Arrays:
+    """A walk that finds a negative number at the start of its workspace only puts the result's length there."""
+    length = workspaces[0][:8].view(np.int64)
+    length[0] = -1
+    walk(inputs, [length], workspaces, control)
+    return walk(inputs, [np.empty(length[0], np.int64)], workspaces, control)
+
+
 class ReshapeKernel(Kernel):
     """A dense tensor under another shape."""
 
@@ -106,7 +125,15 @@ def record(recording: Recording) -> TapeKernel | Declined:
     native = [(node, kernel) for node, kernel in recording.steps if isinstance(kernel, TapeKernel)]
     if not native:
         return Declined("none of the kernels has any code")
-    arena = plan_arena(recording)
+    joined: dict[Value, Value] = {}
+    needless: set[tuple[Node, int]] = set()
+    inner = {value for node, _ in native for value in node.outputs}.difference(recording.outputs)
+    for node, kernel in native:
+        for call, room, result in kernel.joins:
+            if node.inputs[room] in inner and node.inputs[room] not in joined:
+                joined[node.inputs[room]] = node.outputs[result]
+                needless.add((node, call))
+    arena = plan_arena(recording, joined)
     arrays = (*recording.inputs, *recording.outputs)
     places: dict[Value, Place | Array] = {value: Place(index) for index, value in enumerate(arrays)}
     places |= {value: Place(len(arrays), offset) for value, offset in arena.offsets.items()}
@@ -123,7 +150,13 @@ def record(recording: Recording) -> TapeKernel | Declined:
     }
     recorded = TapeKernel()
     recorded.name = "native tape"
-    recorded.calls = [call.moved(partial(locate, node)) for node, kernel in native for call in kernel.calls]
+    recorded.note = f"parts of concatenations that are never copied: {len(joined)}" if joined else ""
+    recorded.calls = [
+        call.moved(partial(locate, node))
+        for node, kernel in native
+        for number, call in enumerate(kernel.calls)
+        if (node, number) not in needless
+    ]
     recorded.machinery = native[0][1].machinery
     recorded.input_layouts = [layouts.get(value, DEFAULT_LAYOUT) for value in recording.inputs]
     recorded.workspaces = (arena.size,)

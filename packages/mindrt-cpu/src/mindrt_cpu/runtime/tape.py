@@ -7,6 +7,7 @@ of the launch's arrays, so a new shape costs one evaluation of the distinct size
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import threading
 from array import array
@@ -15,10 +16,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mindrt.backend import Array, Dim, Origin
-from mindrt_cpu.runtime.pool import process_pool
+from mindrt.backend import Array, Dim, Origin, after_fork
+from mindrt_cpu.runtime.pool import SCRATCH_BYTES, process_pool
 from mindrt_cpu.runtime.system import Pages
-from mindrt_cpu.runtime.words import LAUNCH_BYTES, NO_ARRAY, Header
+from mindrt_cpu.runtime.words import LAUNCH_BYTES, NO_ARRAY, Header, Status
 
 _CHECK_NANOSECONDS = 20_000_000
 """How often a walk calls back into Python, where Ctrl-C, cancellation and deadlines are seen."""
@@ -146,6 +147,7 @@ class Tape:
 class _LaunchMemory:
     def __init__(self) -> None:
         self.pages = Pages(LAUNCH_BYTES)
+        ctypes.memmove(self.pages.address + SCRATCH_BYTES + 8 * Status.KEY, os.urandom(8), 8)
         self.header = array("q", [0] * len(Header))
         self.address = ctypes.c_void_p(self.header.buffer_info()[0])
 
@@ -156,3 +158,5 @@ class _Caller(threading.local):
 
 
 _caller = _Caller()
+# A child that kept its parent's memory would draw the same random numbers.
+after_fork(lambda: _caller.spare.clear())

@@ -25,6 +25,8 @@ class Status(enum.IntEnum):
     CHECK_INTERVAL = 19
     NEXT_CHECK = 20
     THREAD_STATE = 21
+    KEY = 22
+    """That of the latest random draw. It counts on from launch to launch, and starts anywhere."""
     ARGUMENTS = 32
     """Not on the stack: the interpreter's exit ends a daemon thread that asks for the GIL, and workers read on."""
     SHARED = ARGUMENTS + MOST_ARGUMENTS

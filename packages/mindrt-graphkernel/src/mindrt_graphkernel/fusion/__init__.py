@@ -1,14 +1,15 @@
 """The passes that form fused nodes.
 
 After kernel selection: `expansion` opens up composites, `roles` says what each node can be in a kernel, `costs` chooses
-among the merges that `clusters` allows, and `groups` lowers the result. Before it, `whole_graphs` serves backends that
-have a compiler of their own.
+among the merges that `clusters` allows, `rooms` spares concatenations their copies, and `groups` lowers the result.
+Before it, `whole_graphs` serves backends that have a compiler of their own.
 """
 
 from mindrt.backend import Graph
 from mindrt_graphkernel.callback import Callback
 from mindrt_graphkernel.fusion.expansion import expand_composites
 from mindrt_graphkernel.fusion.groups import fuse_into_loops
+from mindrt_graphkernel.fusion.rooms import leave_room_for_parts
 from mindrt_graphkernel.fusion.whole_graphs import fuse_whole_graphs
 
 
@@ -20,4 +21,5 @@ def fuse(graph: Graph, callback: Callback) -> Graph:
         return graph
     if support.whole_graphs:
         return fuse_whole_graphs(graph, callback, support)
-    return fuse_into_loops(expand_composites(graph, callback, support), callback, device, support)
+    expanded = expand_composites(graph, callback, support)
+    return fuse_into_loops(leave_room_for_parts(expanded, callback, support), callback, device, support)

@@ -197,9 +197,13 @@ class _Chooser:
         return in_step or (shape == rows[0] and not is_view(node) and not _has_few_long_rows(*rows))
 
     def _serves_only(self, source: Cluster, reader: Cluster) -> bool:
-        """Whether merging the two would leave none of the source's values to be written."""
-        readers = (value for node in source.nodes for value in self.readers[node.output])
-        return all(value is not None and self.clustering.of(value) in (source, reader) for value in readers)
+        """Whether merging the two would leave none of the source's values to be written. An anchor reads memory."""
+        return all(
+            value and value.producer and self.roles[value.producer] is not Role.ANCHOR
+            and self.clustering.of(value) in (source, reader)
+            for node in source.nodes
+            for value in self.readers[node.output]
+        )  # fmt: skip
 
 
 def _has_few_long_rows(shape: Shape, axes: tuple[int, ...]) -> bool:

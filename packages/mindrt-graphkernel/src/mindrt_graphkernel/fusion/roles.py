@@ -26,7 +26,7 @@ class Role(Enum):
     REDUCTION = auto()
     ANCHOR = auto()
     PLACEMENT = auto()
-    """Only decides where its inputs' elements are written: a concatenation, or padding with a constant."""
+    """Only decides where its inputs' elements are written: a concatenation, its room, or constant padding."""
     ALONE = auto()
     """Keeps a kernel or an actor of its own."""
 
@@ -96,7 +96,7 @@ def _natural_role(node: Node, callback: Callback, support: FusionSupport) -> Rol
         return Role.FREE
     if operator is op.convert and callback.input_type(node).itemsize < callback.output_type(node).itemsize:
         return Role.FREE if operator in support.operators else Role.ALONE
-    if operator is op.concat or (operator is op.pad and node.attributes["mode"] == "constant"):
+    if operator in (op.concat, op.leave_room) or (operator is op.pad and node.attributes["mode"] == "constant"):
         return Role.PLACEMENT
     if operator.fusion is Fusion.GATHER:
         return Role.MAP if support.gathers else Role.ALONE

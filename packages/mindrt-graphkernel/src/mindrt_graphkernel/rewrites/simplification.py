@@ -120,6 +120,29 @@ def concat_of_fewer(node: Node, context: MatchContext) -> Value | None:
     return op.concat(*parts, axis=axis) if 1 < len(parts) < len(node.inputs) else None
 
 
+@rules.on(op.concat)
+def concat_of_neighbours(node: Node, context: MatchContext) -> Value | None:
+    """Slices that were split from one tensor, and stand side by side again, are one part."""
+    axis = node.attribute("axis", int)
+    parts = [node.inputs[0]]
+    for part in node.inputs[1:]:
+        both = _joined_slices(parts[-1], part, axis)
+        parts[-1:] = [both] if both else [parts[-1], part]
+    return op.concat(*parts, axis=axis) if len(parts) < len(node.inputs) else None
+
+
+def _joined_slices(first: Value, second: Value, axis: int) -> Value | None:
+    lower, upper = (made_by(part, op.strided_slice) for part in (first, second))
+    if not lower or not upper or lower.inputs != upper.inputs or {*lower.dims("steps"), *upper.dims("steps")} != {1}:
+        return None
+    starts = lower.dims("starts")
+    shape = op.with_size(first.shape, axis, first.shape[axis] + second.shape[axis])
+    are_adjacent = upper.dims("starts") == op.with_size(starts, axis, starts[axis] + first.shape[axis])
+    if not are_adjacent or shape != op.with_size(second.shape, axis, shape[axis]):
+        return None
+    return op.strided_slice(lower.inputs[0], starts=starts, shape=shape, steps=lower.dims("steps"))
+
+
 @rules.on(op.pad)
 def pad_by_nothing(node: Node, context: MatchContext) -> Value | None:
     return node.inputs[0] if all(amount == 0 for amount in (*node.dims("before"), *node.dims("after"))) else None

@@ -50,8 +50,11 @@ def _share_out(group: Group, pieces: Sequence[Piece]) -> dict[Domain, list[Piece
     shares: dict[Domain, list[Piece]] = {}
     for piece in sorted(pieces, key=lambda piece: group.pivot(piece.value) is None):
         pivot, shape = group.pivot(piece.value), piece.region.shape
-        if pivot is None:
-            domain = next((domain for domain in shares if domain.shape == shape), Domain(shape))
+        if group.support.joins_in_place and (window := group.window(piece.value)) and window.view == piece.region:
+            # The device may find the two in the same memory, and drop this copy.
+            domain = Domain(shape, alone=piece)
+        elif pivot is None:
+            domain = next((domain for domain in shares if domain.shape == shape and not domain.alone), Domain(shape))
         elif piece.value.shape != shape or len(pivot.outputs) != 1:
             raise Unfit(f"the result of {pivot.operator.name} cannot be written element by element")
         elif pivot.operator in group.support.anchors:

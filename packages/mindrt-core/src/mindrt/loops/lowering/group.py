@@ -49,7 +49,7 @@ class Group:
         operator = node.operator
         if operator.decomposition is None or operator in self.support.operators or operator in self.support.anchors:
             return False
-        if node in self._whole:
+        if node in self._whole or operator is op.leave_room:
             return False
         with Builder() as builder:
             builder.origins = node.origins
@@ -148,5 +148,16 @@ def _padded(node: Node, region: View) -> Parts | None:
     return [(region, source), *parts]
 
 
-_PLACEMENTS = {op.reshape: _reshaped, op.transpose: _transposed, op.concat: _concatenated, op.pad: _padded}
+def _within_room(node: Node, region: View) -> Parts:
+    offset = sum(start * stride for start, stride in zip(node.dims("starts"), region.strides, strict=True))
+    return [(View(node.inputs[0].shape, region.strides, region.offset + offset), node.inputs[0])]
+
+
+_PLACEMENTS = {
+    op.reshape: _reshaped,
+    op.transpose: _transposed,
+    op.concat: _concatenated,
+    op.pad: _padded,
+    op.leave_room: _within_room,
+}
 """For each operator that only places its inputs' elements: where each input goes, given where the output goes."""

@@ -50,6 +50,8 @@ class Domain:
     shape: Shape
     reduced: tuple[int, ...] | None = None
     anchor: Node | None = None
+    alone: Piece | None = None
+    """One that shares its nest with no other."""
 
 
 def write_nest(group: Group, domain: Domain, pieces: Sequence[Piece], pivot: Node | None) -> LoopNest:

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import islice
 from typing import cast
 
-from mindrt.backend import Dim, LoopNest, dims, loops
+from mindrt.backend import Dim, DType, LoopNest, dims, loops
 from mindrt_cpu.native.codegen import Value, ceil_divide, joined, maximum, minimum, select, vector_of
 from mindrt_cpu.native.loops.rows import LongRows, ShortRows
 from mindrt_cpu.native.loops.steps import Body, Point
 from mindrt_cpu.native.loops.traversal import WIDEST_VECTOR, Visit, for_rows, for_vectors
 from mindrt_cpu.native.products.panels import copy_transposed
-from mindrt_cpu.native.program import KernelCode, Passed, multiple_of
+from mindrt_cpu.native.program import Description, KernelCode, Memory, Passed, multiple_of
 
 _CHUNK_ELEMENTS = 8192
 """A few microseconds of work: less would not repay handing it to another thread."""
@@ -62,6 +62,12 @@ def describe_loops(body: Body) -> Loops | TransposingLoops | InterleavingLoops:
         may_be_short=not dims.at_most(_long_from(lanes_reduced), length),
         may_be_long=not dims.at_most(length, _long_from(lanes_reduced) - 1),
     )
+
+
+def describe_copy(dtype: DType, count: Dim, source: Memory, result: Memory) -> Description:
+    along = loops.Access((1,))
+    nest = LoopNest((count,), (loops.Load(dtype, 0, along),), (loops.Store(0, along, 0),))
+    return describe_loops(Body(nest, (source,), (result,)))
 
 
 def _general(body: Body) -> Body:

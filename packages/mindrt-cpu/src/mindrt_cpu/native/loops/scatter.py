@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import cast
 
-from mindrt.backend import LoopNest, Operator, Shape, dims, dtypes, loops
+from mindrt.backend import Operator, Shape, dims, dtypes, loops
 from mindrt.backend import operators as op
 from mindrt_cpu.native.codegen import INT64, UINT64, Value, ceil_divide, clamp, maximum, minimum, select
 from mindrt_cpu.native.loops.arithmetic import ELEMENTWISE
-from mindrt_cpu.native.loops.nests import describe_loops
-from mindrt_cpu.native.loops.steps import Body
+from mindrt_cpu.native.loops.nests import describe_copy
 from mindrt_cpu.native.program import Description, KernelCode, View, unravel
 from mindrt_cpu.native.site import Recipe, Site
 
@@ -82,12 +81,10 @@ def _describe(site: Site) -> list[Description]:
     x, indices, updates = site.operands
     axis = cast("int", site.attributes["axis"])
     result = site.output(0)
-    along = loops.Access((1,))
-    copy = LoopNest((dims.product(x.shape),), (loops.Load(x.dtype, 0, along),), (loops.Store(0, along, 0),))
     check = loops.CheckedIndex(0, x.shape[axis])
     combine = _COMBINERS.get(str(site.attributes["combine"]))
     return [
-        describe_loops(Body(copy, (x.view.memory,), (result.memory,))),
+        describe_copy(x.dtype, dims.product(x.shape), x.view.memory, result.memory),
         Scatter(indices.shape, axis, check, indices.view, updates.view, result, combine),
     ]
 

@@ -14,6 +14,7 @@ from mindrt_cpu.native.codegen import (
     BOOL,
     INT64,
     TYPES,
+    UINT8,
     UINT64,
     Index,
     Pointer,
@@ -31,7 +32,8 @@ from mindrt_cpu.native.program import ConstantBuffer, KernelCode, Memory
 
 @functools.cache
 def element_of(dtype: DType) -> Type:
-    return TYPES[dtype.name]
+    """A number of 8 bits or fewer is just its byte."""
+    return UINT8 if dtype in dtypes.SMALL else TYPES[dtype.name]
 
 
 @dataclass(frozen=True)

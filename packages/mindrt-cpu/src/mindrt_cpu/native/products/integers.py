@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,28 +52,30 @@ class _CentredColumns(_Centred):
     reading = Reading.PANELS
 
     def panels(self, k: KernelCode, block: Block, steps: Value) -> Panels:
-        return _CopiedPairs(k, self, block.batch)
+        def line(row: Value, column: Value, count: Value) -> Value:
+            return self.load(k, (*block.batch, row, column), k.target.panel_width, count)
+
+        return CopiedPairs(k, k.size(self.depth), line)
 
 
 @dataclass(frozen=True, eq=False)
-class _CopiedPairs:
+class CopiedPairs:
     """A right operand that changes from run to run."""
 
     k: KernelCode
-    matrices: _Centred
-    batch: Sequence[Value]
+    depth: Value
+    line: Callable[[Value, Value, Value], Value]
+    """A panel's int16 at one depth, given that depth, the first column and the count of columns."""
 
     def panel(self, column: Value, count: Value, start: Value, length: Value) -> Pointer:
-        k, width, depth = self.k, self.k.target.panel_width, self.k.size(self.matrices.depth)
+        k = self.k
+        width = k.target.panel_width
         panel = k.scratch(INT16, BLOCK_DEPTH * 2 * width)
         with k.loop(0, length) as step:
             even = 2 * (start + step)
-            first, second = (
-                self.matrices.load(k, (*self.batch, row, column), width, count)
-                for row in (even, minimum(even + 1, depth - 1))
-            )
+            first, second = (self.line(row, column, count) for row in (even, minimum(even + 1, self.depth - 1)))
             # Past an odd depth the left side holds anything, so this side must hold zeros.
-            second *= (even + 1 < depth).to(INT16)
+            second *= (even + 1 < self.depth).to(INT16)
             (panel + step * 2 * width).store(first.shuffle((i // 2 + i % 2 * width for i in range(2 * width)), second))
         return panel
 

@@ -8,7 +8,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from mindrt.backend import Dim
-from mindrt_cpu.native.codegen import BFLOAT16, FLOAT32, Pointer, Type, Value, ceil_divide, maximum, minimum, select
+from mindrt_cpu.native.codegen import (
+    BFLOAT16,
+    FLOAT32,
+    INT16,
+    Pointer,
+    Type,
+    Value,
+    ceil_divide,
+    maximum,
+    minimum,
+    select,
+)
 from mindrt_cpu.native.products import pairs
 from mindrt_cpu.native.products.blocks import (
     BLOCK_COLUMNS,
@@ -20,6 +31,7 @@ from mindrt_cpu.native.products.blocks import (
     multiply_block,
 )
 from mindrt_cpu.native.products.depths import DepthSegment, DepthSplit
+from mindrt_cpu.native.products.integers import CopiedPairs
 from mindrt_cpu.native.products.tile import Rows, depths_per_step
 from mindrt_cpu.native.program import ConstantBuffer, KernelCode, View, unravel
 from mindrt_cpu.native.windows.geometry import Image, Numbers, Outlet, Records, list_positions, product
@@ -61,6 +73,8 @@ class DirectConvolution:
     ends_early: bool
     """Whether it is shallow, and the filters fill at most half of their last panel."""
     outlet: Outlet
+    zeros: View | None = None
+    """Those of each filter, for bytes that come at run time."""
 
     @property
     def note(self) -> str:
@@ -85,6 +99,8 @@ class DirectConvolution:
         if isinstance(self.weights, ConstantBuffer):
             matrix_size = ceil_divide(filters, width) * width * steps * depths_per_step(self.weights.element)
             right = PackedPanels(k.memory(self.weights) + group * matrix_size, steps)
+        elif self.zeros:
+            right = CopiedPairs(k, depth, partial(self._centred, k, self.weights, self.zeros, group))
         else:
             right = _CopiedFilters(k, self.weights, group, channels, window)
             if self.factors == BFLOAT16:
@@ -120,6 +136,17 @@ class DirectConvolution:
             else:
                 results = segment.results(_Results(k, self.outlet, pixels, first_row, group * filters))
                 multiply_block(k, block, segment.steps, segment.left(left), segment.right(right), results, most_steps)
+
+    def _centred(
+        self, k: KernelCode, weights: View, zeros: View, group: Value, depth: Value, column: Value, count: Value
+    ) -> Value:
+        """A panel's bytes at one depth, less their zeros."""
+        width = k.target.panel_width
+        tap, channel = divmod(depth, k.size(self.image.channels))
+        place = unravel(tap, [span.window for span in self.image.spans(k)])
+        numbers = weights.at(k, group, column, channel, *place).load(width, k.stride(weights.strides[1]), count)
+        own = zeros.at(k, group * k.size(self.filters) + column).load(width, k.stride(zeros.strides[0]), count)
+        return numbers.to(INT16) - own.to(INT16)
 
     def _split(self, k: KernelCode, rows: Value, columns: Value, steps: Value) -> tuple[Block, DepthSegment | None]:
         """A shallow product has no segments."""

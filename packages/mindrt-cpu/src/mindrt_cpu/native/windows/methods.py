@@ -44,6 +44,9 @@ _LEAST_SUMMED_LANES = 8
 
 
 def _method(problem: Problem) -> list[Description]:
+    if problem.source.zero and isinstance(problem.weights, View):
+        weights, _, zeros = problem.site.operands[1:]
+        return [replace(direct(problem, INT16), zeros=zeros.broadcast_to(weights.shape).view)]
     if problem.source.zero and (described := byte_methods.describe(problem)):
         return described
     if slid := _sliding(problem):
@@ -53,14 +56,12 @@ def _method(problem: Problem) -> list[Description]:
 
 
 def _objection(site: Site) -> str | None:
-    source, *others = site.operands
+    source = site.operands[0]
     window = window_of(site)
     strides = setting(site, "strides")
     dilations = setting(site, "dilations")
-    if site.operator is op.integer_convolution:
-        if not (others[0].is_constant and others[2].is_constant):
-            return "the integer weights are not constant"
-    elif source.dtype not in SUMMED_IN_FLOAT32 and not (site.operator is op.max_pool and source.dtype.itemsize == 1):
+    takes_bytes = site.operator in (op.integer_convolution, op.max_pool) and source.dtype.itemsize == 1
+    if source.dtype not in SUMMED_IN_FLOAT32 and not takes_bytes:
         return "native windows work in float32"
     if max(*strides, *dilations) > _LARGEST_STEP:
         return "the strides or dilations are too large for native code"

@@ -31,7 +31,7 @@ class Problem:
     filters: Dim
     """In one group."""
     weights: Array | View | None
-    """Their axes are [groups, filters, channels, *window]. Integers have lost their zero, and a pool has none."""
+    """Their axes are [groups, filters, channels, *window]. An array of bytes has lost its zero. A pool has none."""
     body: Body
     """The epilogue's."""
 
@@ -120,7 +120,7 @@ def _weights(site: Site, groups: int) -> Array | View:
     weights = site.operands[1]
     leading = (0, 2, 1) if site.operator is op.transposed_convolution else (0, 1, 2)
     order = (*leading, *range(3, len(weights.shape) + 1))
-    if not weights.is_constant:
+    if not all(it.is_constant for it in site.operands[1::2]):
         strides = (weights.strides[0] * (weights.shape[0] // groups), *weights.strides)
         return replace(weights.view, strides=tuple(strides[axis] for axis in order))
     array = weights.constant()

@@ -1,0 +1,113 @@
+"""Parts of a concatenation that other kernels read too are written once, where the result wants them."""
+
+import re
+
+import numpy as np
+import pytest
+
+from mindrt import operators as op
+from mindrt.backend import KernelCallbacks
+from mindrt.observers import Observer
+from tests.cpu.guarded import check, draw, graph_of, load_guarded
+from tests.cpu.test_windows import geometry, weights
+
+IMAGE = "float32[n, 16, h, w]"
+SIZES = {"n": (0, 1, 2), "h": (1, 2, 13), "w": (1, 7, 20)}
+
+
+def layer(x, filters=16, window=(3, 3)):
+    kernel = weights(filters, x.shape[1], *window) / np.float32(8 * x.shape[1] ** 0.5)
+    margin = tuple(size // 2 for size in window)
+    return op.tanh(op.convolution(x, kernel, **{**geometry(window, 1, 1), "before": margin, "after": margin}))
+
+
+def split_block(x):
+    """YOLOv8's C2f."""
+    parts = op.split(layer(x, 32, (1, 1)), 1, (16, 16))
+    for _ in range(2):
+        parts.append(op.add(parts[-1], layer(layer(parts[-1]))))
+    return layer(op.concat(*parts, axis=1), 8, (1, 1))
+
+
+def dense_block(x):
+    x = layer(x)
+    for _ in range(3):
+        x = op.concat(x, layer(x), axis=1)
+    return layer(x)
+
+
+def pooling_pyramid(x):
+    parts = [layer(x)]
+    for _ in range(3):
+        parts.append(
+            op.max_pool(parts[-1], window=(3, 3), **{**geometry((3, 3), 1, 1), "before": (1, 1), "after": (1, 1)})
+        )
+    return layer(op.concat(*parts, axis=1))
+
+
+def in_two_concatenations(x):
+    shared = layer(x)
+    return layer(op.concat(shared, layer(shared), axis=1)), layer(
+        op.concat(shared, op.exp(layer(x, 16, (1, 1))), axis=1)
+    )
+
+
+def half_in_another(x):
+    shared = layer(x, 32)
+    half = op.concat(op.narrow(shared, 1, 0, 16), layer(x, 32, (1, 1)), axis=1)
+    return layer(half), layer(op.concat(shared, layer(shared), axis=1))
+
+
+def also_an_output(x):
+    shared = layer(x)
+    return op.reshape(shared, shape=(shared.type.size,)), layer(op.concat(shared, layer(shared), axis=1))
+
+
+def joined_in(model):
+    return sum(map(int, re.findall(r"never copied: (\d+)", model.explain())))
+
+
+@pytest.mark.parametrize(
+    ("block", "joined"),
+    [
+        (split_block, 2),
+        (dense_block, 3),
+        (pooling_pyramid, 3),
+        (in_two_concatenations, 1),
+        (half_in_another, 1),
+        (also_an_output, 0),
+    ],
+)
+def test_blocks(block, joined):
+    assert joined_in(load_guarded(graph_of(block, IMAGE))) == joined
+    check(block, IMAGE, sizes=SIZES, examples=6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_result_may_be_an_output(axis):
+    def layers(x):
+        first = op.matmul(x, weights(32, 32))
+        return op.concat(first, op.matmul(first, weights(32, 32)), axis=axis)
+
+    check(layers, "float32[n, 32]", kernel="never copied: 1")
+
+
+def test_a_part_may_wait_for_a_later_tape():
+    def layers(x):
+        first = op.matmul(x, weights(32, 32))
+        second = op.matmul(first, weights(32, 32))
+        return op.nonzero(op.pick(second, 1, 0)), op.concat(first, op.matmul(second, weights(32, 32)), axis=1)
+
+    check(layers, "float32[n, 32]", kernel="in 1 launches")
+
+
+def test_an_observer_sees_no_leftovers():
+    class Finite(Observer):
+        def mindrt_kernel_callbacks(self, context):
+            return KernelCallbacks(after=lambda event: seen.extend(context.read(it).sum() for it in event.outputs))
+
+    seen = []
+    model = load_guarded(graph_of(split_block, IMAGE))
+    feeds = {"input_0": draw(np.random.default_rng(0), np.dtype("float32"), (1, 16, 5, 5))}
+    np.testing.assert_array_equal(*model.run(feeds, observers=[Finite()]).values(), *model.run(feeds).values())
+    assert len(seen) > 5 and np.isfinite(seen).all()
