@@ -42,11 +42,13 @@ class Code:
     def source(self, symbol: str) -> str:
         # Windows grows a stack only a page at a time. On x86-64, LLVM probes each page without being asked.
         probes = '"probe-stack"="inline-asm" ' if self.target.is_arm and self.target.system == WINDOWS else ""
+        # LLVM aborts on an instruction that is wider than this, and the instructions do not follow the `tiles`.
+        bits = 512 if "+avx512f" in self.target.features else self.target.lanes * 32
         return "\n".join(
             [
                 *self._declarations.values(),
                 f"define i64 @{symbol}({', '.join(self._parameters)}) nounwind {probes}"
-                f'"min-legal-vector-width"="{self.target.lanes * 32}" {{',
+                f'"min-legal-vector-width"="{bits}" {{',
                 *self._allocations,
                 *self._lines,
                 "  ret i64 0",
