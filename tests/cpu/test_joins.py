@@ -1,6 +1,7 @@
 """Parts of a concatenation that other kernels read too are written once, where the result wants them."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from mindrt import operators as op
 from mindrt.backend import KernelCallbacks
 from mindrt.observers import Observer
-from tests.cpu.guarded import check, draw, graph_of, load_guarded
+from tests.cpu.guarded import check, compare, draw, graph_of, load_guarded
 from tests.cpu.test_windows import geometry, weights
 
 IMAGE = "float32[n, 16, h, w]"
@@ -21,18 +22,18 @@ def layer(x, filters=16, window=(3, 3)):
     return op.tanh(op.convolution(x, kernel, **{**geometry(window, 1, 1), "before": margin, "after": margin}))
 
 
-def split_block(x):
+def split_block(x, width=16):
     """YOLOv8's C2f."""
-    parts = op.split(layer(x, 32, (1, 1)), 1, (16, 16))
+    parts = op.split(layer(x, 2 * width, (1, 1)), 1, (width, width))
     for _ in range(2):
-        parts.append(op.add(parts[-1], layer(layer(parts[-1]))))
+        parts.append(op.add(parts[-1], layer(layer(parts[-1], width), width)))
     return layer(op.concat(*parts, axis=1), 8, (1, 1))
 
 
-def dense_block(x):
-    x = layer(x)
+def dense_block(x, width=16):
+    x = layer(x, width)
     for _ in range(3):
-        x = op.concat(x, layer(x), axis=1)
+        x = op.concat(x, layer(x, width), axis=1)
     return layer(x)
 
 
@@ -111,3 +112,43 @@ def test_an_observer_sees_no_leftovers():
     feeds = {"input_0": draw(np.random.default_rng(0), np.dtype("float32"), (1, 16, 5, 5))}
     np.testing.assert_array_equal(*model.run(feeds, observers=[Finite()]).values(), *model.run(feeds).values())
     assert len(seen) > 5 and np.isfinite(seen).all()
+
+
+def random_network(x, seed):
+    """Layers that read any earlier tensor, and concatenations of any few."""
+    random = np.random.default_rng(seed)
+    tensors = [layer(x, 32, (1, 1))]
+
+    def earlier():
+        return tensors[-min(int(random.geometric(0.4)), len(tensors))]
+
+    def some_channels(x):
+        return op.narrow(x, 1, int(random.choice([0, x.shape[1] - 16])), 16)
+
+    steps = [
+        lambda: layer(earlier(), int(random.choice([16, 21, 32])), [(1, 1), (3, 3)][random.integers(2)]),
+        lambda: op.concat(*(earlier() for _ in range(random.integers(2, 4))), axis=1),
+        lambda: op.add(some_channels(earlier()), some_channels(earlier())),
+        lambda: some_channels(earlier()),
+        lambda: op.softmax(earlier(), axes=(1,)),
+    ]
+    for choice in random.choice(len(steps), 12, p=[0.45, 0.3, 0.1, 0.1, 0.05]):
+        if (made := steps[choice]()).shape[1] <= 200:
+            tensors.append(made)
+    return layer(op.concat(tensors[-1], earlier(), axis=1)), earlier()
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(it, marks=pytest.mark.slow) for it in range(4, 40))])
+def test_random_networks(seed):
+    check(partial(random_network, seed=seed), IMAGE, sizes=SIZES, examples=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block", "precision"), [(split_block, "int8"), (dense_block, "int8"), (dense_block, "bfloat16")]
+)
+def test_narrow_kernels_read_a_part_where_it_lies(block, precision):
+    graph = graph_of(lambda x: block(x, 64), "float32[n, 64, h, w]")
+    joined, copied = (load_guarded(graph, precision=precision, strategy=it) for it in ("merged", "per-kernel"))
+    assert joined_in(joined) and not joined_in(copied)
+    compare(joined, copied, [weights(2, 64, 9, 11)])
