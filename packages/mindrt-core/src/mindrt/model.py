@@ -50,7 +50,7 @@ def load(source: object, **options: Unpack[OptionKeywords]) -> Model:
     `ExportedProgram`, or whatever a plugin's front end reads. The options are the fields of `Options`.
     """
     settings = Options.from_keywords(**options)
-    return Model(None, settings, ModelCompiler.of(Setup(settings), source))
+    return Model(None, settings, ModelCompiler.of(settings, source))
 
 
 def devices() -> list[DeviceStatus]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pluggy
@@ -58,6 +58,8 @@ def _fault_of(plugin: object) -> str | None:
 @cache
 def installed() -> tuple[Sequence[object], Mapping[str, str]]:
     """The plugins of the entry-point group that work, and for each of the others the reason why not."""
+    from importlib import metadata  # A third of all that `import mindrt` would take.
+
     working, broken = [], {}
     for entry in sorted(metadata.entry_points(group=PROJECT), key=lambda entry: entry.name):
         try:

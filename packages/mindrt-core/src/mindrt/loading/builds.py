@@ -14,6 +14,7 @@ from mindrt.caching import OnceCache
 from mindrt.errors import ModelError, UnsupportedError
 from mindrt.hooks.setup import Setup
 from mindrt.ir.signature import Signature
+from mindrt.options import Options
 from mindrt.program.table import Program
 
 if TYPE_CHECKING:
@@ -68,17 +69,23 @@ class ModelCompiler:
         self._builds_seen = 0
 
     @staticmethod
-    def of(setup: Setup, source: object) -> ModelCompiler:
+    def of(options: Options, source: object) -> ModelCompiler:
         """For what was passed to `load`."""
-        read = partial(read_source, setup)
-        if (folder := setup.options.cache_folder) is None:
-            return ModelCompiler(setup, partial(read, source))
-        from mindrt.loading.cached import CachedModel, folder_at
+        if (folder := options.cache_folder) is None:
+            setup = Setup(options)
+            return ModelCompiler(setup, partial(read_source, setup, source))
+        from mindrt.program.digests import digest_ahead
 
-        try:
-            cached = CachedModel(source, setup, folder_at(folder))
-        except UnsupportedError as reason:
-            return ModelCompiler(setup, partial(read, source), note=f"compiled at every load, since {reason}")
+        # Finding the plugins and importing the rest take one core about as long as a model of 100 MB takes another.
+        with digest_ahead(source) as begun:
+            from mindrt.loading.cached import CachedModel, folder_at
+
+            setup = Setup(options)
+            read = partial(read_source, setup)
+            try:
+                cached = CachedModel(source, setup, folder_at(folder), begun)
+            except UnsupportedError as reason:
+                return ModelCompiler(setup, partial(read, source), note=f"compiled at every load, since {reason}")
         return ModelCompiler(setup, partial(cached.read_source, read), cached)
 
     @property

@@ -13,7 +13,7 @@ from mindrt.errors import ModelError, UnsupportedError
 from mindrt.hooks.setup import Setup
 from mindrt.ir.signature import Signature
 from mindrt.loading.identity import Content, digest_settings, digest_software
-from mindrt.program.digests import digest_text
+from mindrt.program.digests import Digesting, digest_text
 from mindrt.program.folder import ProgramFolder, Saved
 from mindrt.program.saving import archiver_of
 from mindrt.program.table import Program
@@ -29,12 +29,12 @@ def folder_at(path: str | os.PathLike[str]) -> ProgramFolder:
 class CachedModel:
     """Making one reads all of the model's file, or raises `UnsupportedError` to say why nothing can be kept."""
 
-    def __init__(self, source: object, setup: Setup, folder: ProgramFolder) -> None:
+    def __init__(self, source: object, setup: Setup, folder: ProgramFolder, begun: Digesting | None = None) -> None:
         self.folder = folder
         self._setup = setup
         self._archiver = archiver_of(setup.device)
         settings = digest_settings(setup)
-        self._content = Content.of(source)
+        self._content = Content.of(source, begun)
         self._identity = digest_text(self._content.digest, settings)
         self._external: Mapping[str, str] | None = None
         """The digests of the external data of the program that has been opened or compiled."""

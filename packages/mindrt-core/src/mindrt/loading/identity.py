@@ -14,7 +14,7 @@ from mindrt.errors import UnsupportedError
 from mindrt.frontends import hub
 from mindrt.hooks.registry import installed
 from mindrt.hooks.setup import Setup
-from mindrt.program.digests import digest_bytes, digest_file, digest_source, digest_text
+from mindrt.program.digests import Digesting, digest_bytes, digest_file, digest_source, digest_text
 from mindrt.program.saving import archiver_of
 
 _COMPILING_HOOKS = (
@@ -33,13 +33,13 @@ class Content(NamedTuple):
     path: Path | None = None
 
     @staticmethod
-    def of(source: object) -> Content:
+    def of(source: object, begun: Digesting | None = None) -> Content:
         """Raises `UnsupportedError` for a source that has no bytes to go by."""
         if isinstance(source, str | os.PathLike):
             name = os.fsdecode(source)
             on_hub = name.startswith(hub.SCHEME)
             path = hub.download(name) if on_hub else Path(name).absolute()
-            if (digest := _digest_if_readable(path)) is None:
+            if (digest := _digest_if_readable(path, begun)) is None:
                 raise UnsupportedError(f"{name[:1000]!r} is no file that can be read.")
             return Content(name if on_hub else path, digest, path)
         # Whoever holds a ModelProto has imported onnx.
@@ -101,9 +101,9 @@ def _module_of(plugin: object) -> ModuleType | None:
     return sys.modules.get(name.partition(".")[0])
 
 
-def _digest_if_readable(path: Path) -> str | None:
+def _digest_if_readable(path: Path, begun: Digesting | None = None) -> str | None:
     try:
-        return digest_file(path) if path.is_file() else None
+        return (begun or digest_file(path)).result() if path.is_file() else None
     except (OSError, ValueError):
         return None
 
