@@ -158,6 +158,12 @@ REWRITTEN = {
         lambda x: op.narrow(op.move_axis(op.concat(x, op.exp(x), axis=2), 2, 0), 0, 0, 6), {"transpose": 1}
     ),
     "neighbours": Case(lambda x: op.concat(*op.split(op.exp(x), 2, (1, 2, 3)), x, axis=2), {"exp": 1, "concat": 1}),
+    **{
+        f"{reduce.name} of nothing": Case(
+            lambda x, reduce=reduce: op.add(x, reduce(op.narrow(x, 2, 0, 0), **LAST)), {"broadcast_to": 1, "add": 1}
+        )
+        for reduce in (op.reduce_sum, op.reduce_product, op.reduce_max, op.reduce_min)
+    },
     "empty parts": Case(lambda x: op.concat(op.narrow(x, 2, 0, 0), op.exp(x), axis=2), {"exp": 1}),
     "no padding": Case(lambda x: op.pad(x, 1.0, before=(0, 0, 0), after=(0, 0, 0)), {}),
     "neutral operands": Case(lambda x: op.add(-0.0, op.subtract(op.divide(op.multiply(1, x), 1), 0)), {}),

@@ -188,6 +188,15 @@ def any_of_negation(node: Node, context: MatchContext) -> Value | None:
     return source and op.logical_not(op.reduce_min(source, **node.attributes))
 
 
+@rules.on(op.reduce_sum, op.reduce_product, op.reduce_max, op.reduce_min)
+def reduction_of_nothing(node: Node, context: MatchContext) -> Value | None:
+    (x,), dtype = node.inputs, node.output.dtype
+    if all(x.shape[axis] != 0 for axis in node.integers("axes")):
+        return None
+    identities = {op.reduce_product: 1, op.reduce_max: dtypes.lowest(dtype), op.reduce_min: dtypes.highest(dtype)}
+    return op.full(node.output.shape, identities.get(node.operator, 0), dtype)
+
+
 @rules.on(op.power)
 def small_power(node: Node, context: MatchContext) -> Value | None:
     x, exponent = node.inputs
