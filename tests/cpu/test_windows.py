@@ -337,11 +337,47 @@ def test_layers_that_differ_only_in_their_sizes_share_their_code():
     assert load_guarded(network([24, 40, 72, 56, 96, 24])).stats().compiles == 1
 
 
-def test_a_window_too_large_for_the_table_is_left_to_numpy():
-    graph = graph_of(lambda x: op.sum_pool(x, window=(2,), **geometry((2,), 5000)), "float32[1, 2, t]")
-    model = mindrt.load(graph)
-    assert "too large for a native pool" in model.explain()
-    compare(model, mindrt.load(graph, device_options={"native": False}), [weights(1, 2, 10001)])
+@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("pool", "dtype", "channels", "window", "strides", "dilations"),
+    [
+        (op.sum_pool, "float32", 37, (40, 40), 40, 1),
+        (op.max_pool, "float32", 2, (3,), 5000, 2),
+        (op.max_pool, "int8", 70, (2, 3, 5), (1, 2, 300), (2, 1, 3)),
+        (op.sum_pool, "float16", 1, (5, 1), (1, 3000), 1),
+    ],
+)
+def test_windows_too_wide_for_the_table(pool, dtype, channels, window, strides, dilations, tiles):
+    def layer(x):
+        return op.negative(pool(x, window=window, **geometry(window, strides, dilations)))
+
+    check_windows(layer, image(channels, len(window), dtype), method="clipped", tiles=tiles)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_window_far_larger_than_the_image_costs_only_the_image(native):
+    """Written out, the padding would take terabytes."""
+    steps = {"strides": (10**6,) * 2, "dilations": (1, 1), "before": (0, 0), "after": (0, 0)}
+
+    def mean(x):
+        beyond = op.overhang(x, (10**6,) * 2, **steps)
+        return op.average_pool(x, (10**6,) * 2, count_padding=False, beyond=beyond, **steps)
+
+    model = mindrt.load(graph_of(mean, "float32[n, 40, h, w]"), device_options={"native": native})
+    x = weights(2, 40, 7, 5)
+    np.testing.assert_allclose(model.run({"input_0": x})["output_0"], x.mean((2, 3), keepdims=True), atol=1e-6)
+    assert ("numpy" in model.explain()) != native
+
+
+@pytest.mark.parametrize("tiles", TILES)
+def test_winograd_in_groups(tiles, monkeypatch):
+    monkeypatch.setattr(methods, "choose_tilings", lambda *_: (Tiling(4, 3),) * 2)
+
+    def layer(x):
+        y = biased(op.convolution(x, weights(3 * 19, 24, 3, 3), groups=3, **geometry((3, 3))))
+        return stored_channels_last(op.add(y, op.narrow(x, 1, 0, 3 * 19)))
+
+    check_windows(layer, image(3 * 24, 2), method="Winograd", tiles=tiles)
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ __all__ = [
     "squeeze", "stack", "strided_slice", "subtract", "sum_pool", "suppress_overlaps", "take", "take_along_axis",
     "take_nearest", "tan", "tanh", "tap_positions", "tile", "top_k", "transfer", "transpose", "transposed_convolution",
     "tree_votes", "unfold", "unpack_bits", "weighted_neighbours", "where", "whole_spectrum", "widened", "window_counts",
-    "with_size",
+    "with_size", "within_reach",
 ]  # fmt: skip
 
 # For what only the host holds: strings, boxes and the smallest numbers. A saved program seldom needs them.

@@ -141,6 +141,17 @@ def overhang(x: Value, window: Shape, **geometry: Unpack[Geometry]) -> Shape:
     return tuple(amounts)
 
 
+def within_reach(space: Steps, window: Steps, dilations: Steps, before: Steps, after: Steps) -> tuple[Steps, Steps]:
+    """A pool's `window` and `after`, without the last taps that only ever meet padding. Its results stay the same.
+
+    For kernels that write their padding out: some models pool 7 x 7 pixels in one window of 1,280 x 1,280.
+    """
+    axes = zip(space, window, dilations, before, after, strict=True)
+    cuts = [max(min(taps - 1 - max(low + size - 1, 0) // gap, high // gap), 0) for size, taps, gap, low, high in axes]
+    shorter = tuple(taps - cut for taps, cut in zip(window, cuts, strict=True))
+    return shorter, tuple(high - cut * gap for high, cut, gap in zip(after, cuts, dilations, strict=True))
+
+
 def average_pool(
     x: Value, window: Steps, *, count_padding: bool, beyond: Shape | None = None, **geometry: Unpack[Geometry]
 ) -> Value:

@@ -79,8 +79,9 @@ def transposed_convolution(
 
 
 def _pool(combine: np.ufunc, identity: float, x: Array, geometry: dict[str, Integers]) -> Array:
-    window = geometry["window"]
-    padded = _padded(x, identity, geometry["before"], geometry["after"])
+    settings = (geometry[name] for name in ("window", "dilations", "before", "after"))
+    window, after = op.within_reach(x.shape[2:], *settings)
+    padded = _padded(x, identity, geometry["before"], after)
     windows = _windows(padded, window, geometry["strides"], geometry["dilations"])
     counts = windows.shape[x.ndim :]
     if math.prod(window) > math.prod(counts):

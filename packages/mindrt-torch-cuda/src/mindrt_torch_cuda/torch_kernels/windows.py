@@ -61,6 +61,7 @@ def transposed_convolution(
 
 def _windows(x: Tensor, fill: float, window: Ints, strides: Ints, dilations: Ints, before: Ints, after: Ints) -> Tensor:
     """A view of `x`, padded with `fill`, that has the elements of each window along further axes at the end."""
+    window, after = op.within_reach(tuple(x.shape[2:]), window, dilations, before, after)
     if any((*before, *after)):
         axes = list(zip(before, x.shape[2:], after, strict=True))
         padded = x.new_full((*x.shape[:2], *map(sum, axes)), fill)

@@ -20,6 +20,7 @@ from mindrt_cpu.native.products.product import SUMMED_IN_FLOAT32
 from mindrt_cpu.native.program import ConstantBuffer, Description, Passed, View
 from mindrt_cpu.native.site import Recipe, Site
 from mindrt_cpu.native.windows import byte_methods, planar, sliding
+from mindrt_cpu.native.windows.clipped import ClippedPool
 from mindrt_cpu.native.windows.costs import choose_tilings, is_shallow
 from mindrt_cpu.native.windows.direct import DirectConvolution, Patches
 from mindrt_cpu.native.windows.patches import depths_in_a_word
@@ -41,6 +42,8 @@ _SMALL_GROUP = 16
 _NARROW_STEM = 32
 """Filters on a few channels."""
 _LEAST_SUMMED_LANES = 8
+_MOST_WINOGRAD_GROUPS = 32
+"""Each is a kernel of its own on the tape."""
 
 
 def _method(problem: Problem) -> list[Description]:
@@ -49,10 +52,16 @@ def _method(problem: Problem) -> list[Description]:
         return [replace(direct(problem, INT16), zeros=zeros.broadcast_to(weights.shape).view)]
     if problem.source.zero and (described := byte_methods.describe(problem)):
         return described
-    if slid := _sliding(problem):
+    slid = _sliding(problem)
+    # A sweep along an axis of one window would keep only one of its results.
+    if problem.weights is None and (slid is None or problem.counts[-1] == 1):
+        has_vectors = problem.source.has_adjacent_channels and dims.at_most(_FEW_CHANNELS + 1, problem.source.channels)
+        clipped = ClippedPool(problem.image(), _POOLS[problem.site.operator], problem.outlet().epilogue)
+        return [clipped if has_vectors else _planar(problem) or clipped]
+    if slid:
         return [(_planar(problem) or slid) if slid.lanes.count == 1 else slid]
     staged = INT16 if problem.source.zero else FLOAT32
-    return [_winograd(problem) or (_fills_little(problem) and _planar(problem)) or direct(problem, staged)]
+    return _winograd(problem) or [(_fills_little(problem) and _planar(problem)) or direct(problem, staged)]
 
 
 def _objection(site: Site) -> str | None:
@@ -65,8 +74,6 @@ def _objection(site: Site) -> str | None:
         return "native windows work in float32"
     if max(*strides, *dilations) > _LARGEST_STEP:
         return "the strides or dilations are too large for native code"
-    if site.operator in _POOLS and not sliding.fits_table(window, strides[-1], dilations[-1]):
-        return "the window is too large for a native pool"
     if site.operator is op.transposed_convolution and (math.prod(strides) > _MOST_PHASES or not dims.is_static(window)):
         return f"a native transposed convolution has a known window and at most {_MOST_PHASES} phases"
     return None
@@ -187,19 +194,25 @@ def _planar(problem: Problem) -> planar.Planar | None:
     return planar.Planar(problem.image(), Passed(groups), filters, stride, Combine.WEIGHTED_SUM, held, epilogue)
 
 
-def _winograd(problem: Problem) -> WinogradConvolution | None:
+def _winograd(problem: Problem) -> list[Description]:
+    """One for each group, or none."""
     source = problem.source
     weights = problem.weights
     site = problem.site
-    is_plain = problem.groups == 1 and source.has_adjacent_channels and all(axis.stride == 1 for axis in source.axes)
+    is_plain = (
+        problem.groups <= _MOST_WINOGRAD_GROUPS
+        and source.has_adjacent_channels
+        and all(axis.stride == 1 for axis in source.axes)
+    )
     if not (is_plain and isinstance(weights, np.ndarray) and site.options.device_options.get("winograd", True)):
-        return None
+        return []
     dilations = [cast("int", axis.dilation) for axis in source.axes]
     tilings = choose_tilings(weights.shape[1:], source.batch, problem.counts, dilations)
     if tilings is None or source.zero or not np.isfinite(weights).all():
-        return None
-    held = transform_filters(weights[0], tilings, site.target)
-    return WinogradConvolution(problem.image(), Passed(problem.filters), tilings, held, problem.outlet())
+        return []
+    held = (transform_filters(it, tilings, site.target) for it in weights)
+    groups = zip(map(problem.group, range(problem.groups)), held, strict=True)
+    return [WinogradConvolution(it.image(), Passed(it.filters), tilings, own, it.outlet()) for it, own in groups]
 
 
 def direct(problem: Problem, factors: Type) -> DirectConvolution:

@@ -51,6 +51,13 @@ class Problem:
         axes = tuple(Axis(*map(Passed, vars(axis).values())) for axis in source.axes)
         return Image(view, Passed(source.batch), Passed(source.channels), axes, source.zero)
 
+    def group(self, number: int) -> Problem:
+        """One group as a convolution of its own. It has no weights."""
+        view = self.source.view
+        view = replace(view, offset=view.offset + number * self.source.channels * view.strides[-1])
+        body = _with_accesses(self.body, lambda it: (it.strides, it.offset + number * self.filters * it.strides[-1]))
+        return Problem(self.site, replace(self.source, view=view), 1, self.filters, None, body)
+
     def with_one_axis_of_pixels(self) -> Problem:
         """In the epilogue, where its strides allow that. It saves the arithmetic on each pixel's position."""
         nest = self.body.nest
