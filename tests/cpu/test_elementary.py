@@ -19,6 +19,7 @@ REFERENCES = {
     "log1p": (np.log1p, 4),
     "sin": (np.sin, 3),
     "cos": (np.cos, 3),
+    "atan": (np.arctan, 3),
     "tanh": (np.tanh, 6),
     "erf": (np.vectorize(math.erf), 8),
 }

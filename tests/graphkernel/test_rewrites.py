@@ -42,6 +42,13 @@ def taken_by_position(x):
     return op.take(op.reshape(x, shape=(B * N, 6)), op.add(sentences, op.iota(size=N)), axis=0)
 
 
+def spread(x, window, strides, before, after):
+    ones = (1,) * len(window)
+    return op.transposed_convolution(
+        x, weights(4, 2, *window), strides=strides, dilations=ones, before=before, after=after
+    )
+
+
 def centred(x):
     return op.subtract(x, op.reduce_mean(x, **LAST))
 
@@ -204,6 +211,16 @@ REWRITTEN = {
         {"transposed_convolution": 1, "add": 1},
         [IMAGE],
     ),
+    "an inverse STFT": Case(
+        lambda x: spread(x, (8,), (4,), (3,), (1,)),
+        {"convolution": 1, "reshape": 2, "transpose": 1, "strided_slice": 1},
+        [(B, 4, N)],
+    ),
+    "phases with unequal taps, and zeros at the end": Case(
+        lambda x: spread(x, (4, 7), (2, 3), (-1, 0), (1, -3)),
+        {"convolution": 2, "reshape": 3, "concat": 1, "transpose": 1, "pad": 1, "strided_slice": 1},
+        [(B, 4, N, 3)],
+    ),
     "scale after a product": Case(lambda x: op.multiply(op.matmul(x, weights(6, 4)), weights(4)), {"matmul": 1}),
     "zeros before a convolution": Case(
         lambda x: op.convolution(padded(x, 0.0), weights(2, 4, 3), **WINDOW), {"convolution": 1}, [IMAGE]
@@ -261,6 +278,7 @@ LEFT_ALONE = {
     "nearly a mean, in float64": Case(
         lambda x: op.multiply(op.reduce_sum(x, **LAST), 0.16666667), {}, [typed(dtypes.FLOAT64, *ROW)]
     ),
+    "phases with gaps between them": Case(lambda x: spread(x, (3,), (4,), (0,), (0,)), {}, [IMAGE]),
     "an infinite scale": Case(lambda x: op.multiply(op.matmul(x, weights(6, 4)), math.inf), {}),
 }
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from mindrt_cpu.native.codegen.types import FLOAT32, FLOAT64, INT32
-from mindrt_cpu.native.codegen.values import Value, alike, clamp, maximum, multiply_add, select
+from mindrt_cpu.native.codegen.values import Value, alike, clamp, intrinsic, maximum, multiply_add, select
 
 # log(2) and pi in two parts. The first has few bits, so that its product with a count is exact.
 _LOG2_HIGH = 0.693359375
@@ -23,6 +23,9 @@ _ROUNDER = 1.5 * 2**23
 _EXP = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873597, 0.00138145594)
 _ROUGH_EXP = (1.0, 0.999999708, 0.499991496, 0.166676362, 0.04189793, 0.00829031472)
 _SIN = (-0.166666594, 0.00833306294, -0.000198093447, 2.60517766e-06)
+_ATAN = (
+    -0.333331527, 0.199937728, -0.142110551, 0.106660039, -0.0755221241, 0.0432118364, -0.0163679116, 0.00292068779
+)  # fmt: skip
 _ERF_NUMERATOR = (1.12837915, 0.19040656, 0.052748739, 0.00376562169, 0.000284882954, 2.05008826e-06)
 _ERF_DENOMINATOR = (1.0, 0.502076161, 0.114109153, 0.0149692263, 0.00116253687, 3.80917369e-05)
 _ROUGH_NORMAL = (
@@ -125,6 +128,16 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sinusoid(x, "cos", 0.5)
+
+
+def atan(x: Value) -> Value:
+    if x.type.scalar != FLOAT32:
+        return from_library("atan", x)
+    is_steep = abs(x) > 1
+    slope = select(is_steep, 1 / abs(x), abs(x))
+    square = slope * slope
+    angle = multiply_add(slope * square, _polynomial(square, _ATAN), slope)
+    return intrinsic("copysign", select(is_steep, math.pi / 2 - angle, angle), x)
 
 
 def _sinusoid(x: Value, name: str, phase: float) -> Value:

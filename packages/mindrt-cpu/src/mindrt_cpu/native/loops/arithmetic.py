@@ -100,7 +100,7 @@ def _gelu(x: Value, *, approximate: bool, rough: bool = False) -> Value:
 
 
 _IN_THE_C_LIBRARY = (
-    *(operators.tan, operators.asin, operators.acos, operators.atan, operators.atan2),
+    *(operators.tan, operators.asin, operators.acos, operators.atan2),
     *(operators.sinh, operators.cosh, operators.asinh, operators.acosh, operators.atanh),
 )
 
@@ -119,6 +119,7 @@ ELEMENTWISE: dict[Operator, Callable[..., Value]] = {
     operators.log1p: elementary.log1p,
     operators.sin: elementary.sin,
     operators.cos: elementary.cos,
+    operators.atan: elementary.atan,
     operators.erf: elementary.erf,
     operators.tanh: elementary.tanh,
     operators.sigmoid: elementary.sigmoid,
