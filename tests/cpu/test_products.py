@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from mindrt import operators as op
-from mindrt.ir import constant, dtypes
+from mindrt.ir import Sizes, constant, dtypes
 from mindrt_cpu.native import jit
 from mindrt_cpu.native.codegen import dots
 from mindrt_cpu.native.jit import Compiler
 from mindrt_cpu.native.products.packing import Packer
 from mindrt_cpu.runtime.host import host_target
 from mindrt_cpu.runtime.target import TARGETS
-from tests.cpu.guarded import WIDTHS, check, compare, draw, load_both
+from tests.cpu.guarded import WIDTHS, assert_same, check, compare, draw, graph_of, load_both, load_guarded
+from tests.graphkernel.harness import fused
 
 DOTTING = [name for name, target in TARGETS.items() if target.dot_dtype and not target.multiplies_bfloat16]
 OTHER_TILES = [name for name in WIDTHS if name != host_target().name]
@@ -179,3 +180,40 @@ def test_blocks_of_few_bits(bits, block, depth, has_zeros, tiles):
     zeros = (weights("uint8", *grid) & (2**bits - 1)).astype(np.float32) if has_zeros else None
     stored = weights("uint8", *grid, block * bits // 8), weights("float32", *grid), zeros
     check(lambda x: op.block_matmul(x, *stored, bits=bits), f"float32[m, {depth}]", tiles=tiles, kernel="native block")
+
+
+@pytest.mark.parametrize("turns", ["input", "result", "both"])
+def test_positions_before_sentences_are_still_the_rows(turns):
+    def turned(x, when):
+        return op.transpose(x, permutation=(1, 0, 2)) if turns in (when, "both") else x
+
+    def layer(x, residual):
+        return op.add(
+            turned(op.matmul(turned(x, "input"), np.ones((40, 40), np.float32).cumsum(0)), "result"), residual
+        )
+
+    types = "float32[b, m, 40]", "float32[b, m, 40]" if turns == "both" else "float32[m, b, 40]"
+    check(layer, *types, sizes={"b": (0, 1, 2, 50), "m": (0, 1, 3, 37)})
+    graph = graph_of(layer, *types)
+    (node,) = fused(graph).nodes
+    (nest,) = node.attributes["loops"]
+    for lengths in ((1, 99), (99, 1)):
+        assert Sizes(zip(graph.inputs[0].shape, lengths, strict=False))[nest.extents[-2]] == 99
+
+
+@pytest.mark.parametrize("kind", ["int8", "bfloat16", "bytes"])
+def test_narrow_products_take_their_rows_from_either_axis(kind):
+    random = np.random.default_rng(0)
+    dtype = dtypes.INT8 if kind == "bytes" else dtypes.FLOAT32
+    matrix = draw(random, dtype, (128, 96))
+
+    def product(x):
+        return op.integer_matmul(x, matrix, np.int8(3), np.int8(0)) if kind == "bytes" else op.matmul(x, matrix)
+
+    plain, turned = (
+        load_guarded(graph_of(it, f"{dtype}[b, m, 128]"), precision=None if kind == "bytes" else kind)
+        for it in (product, lambda x: product(op.transpose(x, permutation=(1, 0, 2))))
+    )
+    for shape in ((2, 37, 128), (37, 2, 128)):
+        feeds = {"input_0": draw(random, dtype, shape)}
+        assert_same(turned.run(feeds)["output_0"].swapaxes(0, 1), plain.run(feeds)["output_0"])

@@ -159,7 +159,7 @@ class Anchor:
     """Heavy work, such as a product, to which the nest is the epilogue. The extents are the shape of its result.
 
     The operands of a `matmul` have the rank and the batch sizes of the result, and batch axes are folded into the rows
-    wherever all strides allow.
+    wherever all strides allow. If they do not, the last batch axis and the rows may change places.
     """
 
     operator: Operator

@@ -24,7 +24,7 @@ _AMPLE = 1 << 16
 
 def tidy(nest: LoopNest) -> LoopNest:
     if nest.anchor:
-        return _fold_batch(nest, nest.anchor) if nest.anchor.operator in _SIDES else nest
+        return _with_most_rows(_fold_batch(nest, nest.anchor)) if nest.anchor.operator in _SIDES else nest
     strides = [access.strides for access in nest.accesses()]
     count = len(nest.extents) - nest.reduced
     # A whole row's store says how the reduced axes lie; failing that, the first access that walks along them does.
@@ -84,6 +84,34 @@ def _fold_batch(nest: LoopNest, anchor: Anchor) -> LoopNest:
     }
     operands = tuple(replace(x, view=views.get(place, x.view)) for place, x in enumerate(anchor.operands))
     return replace(_with_runs(nest, [*runs, (columns, last + 1)]), anchor=replace(anchor, operands=operands))
+
+
+def _with_most_rows(nest: LoopNest) -> LoopNest:
+    """Where a transposition keeps the last batch axis from joining the rows, the longer of the two is taken as those.
+
+    `[length, batch, width]` would otherwise be many products of one row. The choice is a size, so each run makes it.
+    """
+    assert nest.anchor
+    lefts, rights = ([nest.anchor.operands[place].view for place in side] for side in _SIDES[nest.anchor.operator])
+    if len(nest.extents) < 3 or any(view.strides[-3] != 0 for view in rights):
+        return nest
+    every = [*(view.strides for view in lefts), *(access.strides for access in nest.accesses())]
+    if not any(0 < dims.typical(strides[-3]) < dims.typical(strides[-2]) for strides in every):
+        return nest
+    swaps = dims.less(nest.extents[-2], nest.extents[-3])
+
+    def swapped(sizes: Shape) -> Shape:
+        *outer, batch, rows, last = sizes
+        return (*outer, dims.select(swaps, rows, batch), dims.select(swaps, batch, rows), last)
+
+    extents = swapped(nest.extents)
+    operands = list(nest.anchor.operands)
+    left_places, right_places = _SIDES[nest.anchor.operator]
+    for place, view in zip(left_places, lefts, strict=True):
+        operands[place] = replace(operands[place], view=View(swapped(view.shape), swapped(view.strides), view.offset))
+    for place, view in zip(right_places, rights, strict=True):
+        operands[place] = replace(operands[place], view=replace(view, shape=(*extents[:-2], *view.shape[-2:])))
+    return replace(nest.with_axes(extents, swapped), anchor=replace(nest.anchor, operands=tuple(operands)))
 
 
 def _as_matrices(view: View, batch: Sequence[Dim]) -> View:
