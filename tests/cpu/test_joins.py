@@ -93,13 +93,26 @@ def test_the_result_may_be_an_output(axis):
     check(layers, "float32[n, 32]", kernel="never copied: 1")
 
 
-def test_a_part_may_wait_for_a_later_tape():
-    def layers(x):
-        first = op.matmul(x, weights(32, 32))
-        second = op.matmul(first, weights(32, 32))
-        return op.nonzero(op.pick(second, 1, 0)), op.concat(first, op.matmul(second, weights(32, 32)), axis=1)
+@pytest.mark.parametrize(
+    ("count", "ending"),
+    [
+        (70, lambda steps: op.concat(*steps, axis=1)),
+        (6, lambda steps: op.concat(op.concat(*steps, axis=1), steps[0], axis=1)),
+        (6, lambda steps: (op.nonzero(op.pick(steps[-1], 1, 0)), op.concat(*steps, axis=1))),
+    ],
+    ids=["many", "nested", "on a later tape"],
+)
+def test_no_room_is_left_that_will_not_be_joined(count, ending):
+    def unrolled(x):
+        steps = [x]
+        for _ in range(count):
+            steps.append(op.tanh(op.matmul(steps[-1], weights(32, 32) / 8)))
+        return ending(steps[1:])
 
-    check(layers, "float32[n, 32]", kernel="in 1 launches")
+    model = load_guarded(graph_of(unrolled, "float32[n, 32]"))
+    wide = [it for it in model.report().kernels if it.name == "native matmul" and it.results != ("float32[n, 32]",)]
+    assert len(wide) <= joined_in(model) + 1
+    check(unrolled, "float32[n, 32]", examples=4)
 
 
 def test_an_observer_sees_no_leftovers():

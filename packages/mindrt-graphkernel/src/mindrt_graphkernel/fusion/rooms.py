@@ -7,6 +7,7 @@ result's shape, from which all its readers slice it. The device then gives those
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from mindrt.backend import Builder, Fusion, FusionSupport, Graph, Node, Shape, Value, at, dims, layout_of
@@ -19,6 +20,8 @@ from mindrt_graphkernel.fusion.roles import Role, assign_roles
 
 _LEAST_RUN = 64
 """Bytes of a part that lie side by side in the result. Its other readers would waste most of each cache line."""
+_MOST_PARTS = 8
+"""A run that is observed kernel by kernel joins nothing, and holds a whole room for each."""
 
 
 class _Room(NamedTuple):
@@ -57,13 +60,17 @@ class _Planner:
         self._roles = roles
         self._clusters = {node: cluster for cluster in clusters for node in cluster.nodes}
         self._written = {*graph.outputs, *(value for cluster in clusters for value in cluster.inputs)}
-        self._late = {size for node in graph.nodes for size in node.defines}
+        # A recording may end at any node that is not fused, and only within one can tensors share their memory.
+        ends = (any(roles[it] is Role.ALONE and it.operator is not op.reshape for it in one.nodes) for one in clusters)
+        self._recordings = dict(zip(clusters, accumulate(ends), strict=True))
 
     def rooms(self) -> dict[Value, _Room]:
         """From the last concatenation back, since one may be part of the next."""
         rooms: dict[Value, _Room] = {}
         for node in reversed(self._graph.nodes):
             if node.operator is not op.concat or self._roles[node] is not Role.PLACEMENT:
+                continue
+            if len(node.inputs) > _MOST_PARTS or node.output not in self._written:
                 continue
             starts, shape = rooms.get(node.output) or _Room((0,) * node.output.rank, node.output.shape)
             axis = node.attribute("axis", int)
@@ -79,9 +86,8 @@ class _Planner:
             return False
         order = layout_of(part).axes(part.rank)
         run = dims.product(part.shape[axis] for axis in order[order.index(concat.attribute("axis", int)) :])
-        if dims.typical(run) * part.dtype.itemsize < _LEAST_RUN or self._late & set(
-            dims.symbols_of(concat.output.shape)
-        ):
+        is_far = self._recordings[cluster] != self._recordings[self._clusters[concat]]
+        if is_far or dims.typical(run) * part.dtype.itemsize < _LEAST_RUN:
             return False
         can_place = all(self._roles[node] not in (Role.ALONE, Role.REDUCTION) for node in cluster.nodes)
         results = [value for node in cluster.nodes for value in node.outputs if value in self._written]
