@@ -25,6 +25,11 @@ TESTS = (
     "tests/cpu/test_images.py::test_an_image_runs_from_a_file",
     "tests/cpu/test_images.py::test_a_large_frame_grows_the_stack_of_a_new_thread",
     "tests/cpu/test_cache.py::test_each_damaged_file_is_rebuilt",
+    "tests/cpu/test_draws.py::test_distributions[float32-neon]",
+    "tests/cpu/test_draws.py::test_distributions[float64-neon]",
+    "tests/cpu/test_nonzero.py::test_positions[0.02-bool]",
+    "tests/cpu/test_recoding.py::test_a_float64_is_rounded_once[True]",
+    "tests/cpu/test_windows.py::test_a_window_far_larger_than_the_image_costs_only_the_image[True]",
 )
 # A process that qemu's guest starts would not be emulated.
 LEFT_OUT = "not forked"
