@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mindrt_cpu.native.codegen import FLOAT32, Pointer, Value, Variable, ceil_divide, clamp, maximum, minimum
+from mindrt_cpu.native.codegen import Pointer, Value, Variable, ceil_divide, clamp, maximum, minimum
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.program import KernelCode, unravel
 from mindrt_cpu.native.windows.geometry import Image, Span, product
@@ -34,9 +34,7 @@ class ClippedPool:
         tasks = product(k.index(1), extents)
         per_chunk = maximum(_CHUNK_TAPS // product(k.index(1), (minimum(it.window, it.size) for it in spans)), 1)
         (chunk,) = k.split(ceil_divide(tasks, per_chunk))
-        # The greatest of some bytes is a byte.
-        element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
-        identity = k.constant(max(self.combine.identity, element.limits[0]), element.times(lanes))
+        identity = self.combine.identity(k, self.combine.total_type(self.image.view.element).times(lanes))
         done = k.variable(0)
         with k.loop(chunk * per_chunk, minimum((chunk + 1) * per_chunk, tasks)) as task:
             batch, *pixel, block = unravel(task, extents)

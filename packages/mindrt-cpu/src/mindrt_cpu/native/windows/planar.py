@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindrt.backend import Dim, dims
-from mindrt_cpu.native.codegen import FLOAT32, Pointer, Type, Value, Variable, ceil_divide, clamp, joined, minimum
+from mindrt_cpu.native.codegen import Pointer, Type, Value, Variable, ceil_divide, clamp, joined, minimum
 from mindrt_cpu.native.loops.steps import Epilogue
 from mindrt_cpu.native.program import ConstantBuffer, KernelCode, unravel
 from mindrt_cpu.native.windows.geometry import Image, Span, list_positions, product
@@ -66,7 +66,7 @@ class Planar:
 
     @property
     def _element(self) -> Type:
-        return self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
+        return self.combine.total_type(self.image.view.element)
 
     def emit(self, k: KernelCode) -> None:
         *outer, last = spans = self.image.spans(k)
@@ -105,8 +105,7 @@ class Planar:
         return k.target.lanes * next(it for it in (4, 2, 1) if it * self.filters <= registers)
 
     def _identity(self, k: KernelCode) -> Value:
-        element = self._element
-        return k.constant(max(self.combine.identity, element.limits[0]), element.times(k.target.lanes))
+        return self.combine.identity(k, self._element.times(k.target.lanes))
 
     def _stage(
         self, k: KernelCode, staged: Pointer, spans: Sequence[Span], first: Sequence[Value], lines: Value, reach: Value

@@ -21,6 +21,7 @@ from mindrt_cpu.native.codegen import (
     INT64,
     Index,
     Pointer,
+    Type,
     Value,
     Variable,
     ceil_divide,
@@ -65,9 +66,12 @@ class Combine(enum.Enum):
     SUM = enum.auto()
     MAXIMUM = enum.auto()
 
-    @property
-    def identity(self) -> float:
-        return -math.inf if self is Combine.MAXIMUM else 0
+    def total_type(self, source: Type) -> Type:
+        """The greatest of some bytes is a byte."""
+        return source.computed if self is Combine.MAXIMUM else FLOAT32
+
+    def identity(self, k: KernelCode, type: Type) -> Value:
+        return k.constant(type.limits[0] if self is Combine.MAXIMUM else 0, type)
 
     def add(self, total: Value, value: Value, weight: Value | None = None) -> Value:
         if weight is not None:
@@ -226,7 +230,7 @@ class Sliding:
         zero = self.image.zero
         lanes = k.target.lanes
         padding = k.scratch(self.image.view.element, MOST_SHARED_CHANNELS + lanes)
-        least = k.constant(max(self.combine.identity, padding.element.limits[0]), padding.element.computed)
+        least = self.combine.identity(k, padding.element.computed)
         neutral = zero.at(k).load() if zero else least
         with k.loop(0, self.lanes.first_channel(filters), lanes) as i:
             (padding + i).store(neutral.broadcast(lanes))
@@ -279,9 +283,8 @@ class Sliding:
         sweep = self.sweep
         taps = sweep.unrolled(_MOST_UNROLLED_IN_A_POOL)
         uses = sweep.uses(taps)
-        # The greatest of some bytes is a byte.
-        element = self.image.view.element.computed if self.combine is Combine.MAXIMUM else FLOAT32
-        identity = k.constant(max(self.combine.identity, element.limits[0]), element.times(self.lanes.count))
+        element = self.combine.total_type(self.image.view.element)
+        identity = self.combine.identity(k, element.times(self.lanes.count))
         totals = [k.variable(identity) for _ in range(sweep.pixels)]
 
         def load(address: Value) -> Value:
