@@ -28,9 +28,9 @@ def phases_as_filters(node: Node, context: MatchContext) -> Value | None:
         return None
     strides = node.integers("strides")
     # Zeros for the phases that have a tap fewer would carry a NaN further than it goes, so those are a layer apart.
-    whole, longer = divmod(weight.constant.shape[-1], strides[-1])
-    reach = (*(taps // stride for taps, stride in zip(weight.constant.shape[2:-1], strides, strict=False)), whole)
-    after = (*(taps - 1 for taps in reach[:-1]), whole - (not longer))
+    window = weight.constant.shape[2:]
+    longer = window[-1] % strides[-1]
+    after = tuple((taps - 1) // stride for taps, stride in zip(window, strides, strict=True))
     runs = [range(longer), range(longer, strides[-1])]
     parts = [_some_phases(x, weight.constant, strides, run, after) for run in runs if run]
     rank = len(strides)
